@@ -15,7 +15,6 @@ count against /dev/shm, and they vanish with the last process.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 from collections.abc import Callable
@@ -23,16 +22,11 @@ from typing import Any
 
 import numpy as np
 
+from stubd_shm import linux
+
 ZONE_BYTES = 1 << 44
 FIRST_ARENA_BYTES = 1 << 26
 _HEAP_BYTES = 1 << 62
-
-_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
-_MAP_FIXED = 0x10
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
-_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
-_libc.mmap.restype = ctypes.c_ssize_t
 
 
 class Block(np.ndarray[Any, np.dtype[np.uint8]]):
@@ -76,7 +70,7 @@ class Heap:
 
     @classmethod
     def create(cls) -> Heap:
-        descriptor = os.memfd_create("stubd-tensors")
+        descriptor = linux.memfd_create("stubd-tensors")
         os.ftruncate(descriptor, _HEAP_BYTES)
         return cls(descriptor)
 
@@ -105,13 +99,11 @@ class Heap:
 
     def give_back(self, start: int, end: int) -> None:
         """Returns pages to the kernel. They read as zeros from then on, in every process."""
-        if start < end and _libc.fallocate(self.descriptor, _PUNCH_HOLE, start, end - start):
-            raise OSError(ctypes.get_errno(), "cannot give back tensor memory")
+        if start < end:
+            linux.punch_hole(self.descriptor, start, end - start)
 
     def make_private(self, block: Block) -> None:
         """Turns a block copy-on-write where it lies, as a forked child expects of its memory."""
         slack = block.address % mmap.PAGESIZE
-        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
         place = pointer_to(block) - slack, block.size + slack
-        if _libc.mmap(*place, protection, flags, self.descriptor, block.address - slack) == -1:
-            raise OSError(ctypes.get_errno(), "cannot remap tensor memory")
+        linux.remap_private(*place, self.descriptor, block.address - slack)

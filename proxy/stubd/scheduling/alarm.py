@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import os
-import struct
-import time
 from collections.abc import Callable
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_ITIMERSPEC = struct.Struct("4q")  # interval, then expiry; each as seconds and nanoseconds
-_ABSOLUTE = 1
+from stubd_shm import linux
 
 
 class Alarm:
@@ -23,10 +18,7 @@ class Alarm:
 
     def open(self) -> None:
         if self._descriptor < 0:
-            flags = os.O_NONBLOCK | os.O_CLOEXEC
-            self._descriptor = _libc.timerfd_create(time.CLOCK_MONOTONIC, flags)
-            if self._descriptor < 0:
-                raise OSError(ctypes.get_errno(), "cannot create a timer")
+            self._descriptor = linux.timerfd_create()
             self._loop.add_reader(self._descriptor, self._expired)
 
     def set_by(self, due_ns: int) -> None:
@@ -35,8 +27,7 @@ class Alarm:
             return
         self.open()
         self._due_ns = due_ns
-        expiry = _ITIMERSPEC.pack(0, 0, *divmod(due_ns, 1_000_000_000))
-        _libc.timerfd_settime(self._descriptor, _ABSOLUTE, expiry, None)
+        linux.timerfd_set(self._descriptor, due_ns)
 
     def close(self) -> None:
         if self._descriptor >= 0:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from stubd.supervision.crashes import StubDied
 from stubd.supervision.environments import Environment, package_folder
 from stubd.supervision.output import Output
+from stubd_shm import linux
 from stubd_shm.launch import Launch
 
 _IDLE_SECONDS = 3.0
@@ -21,7 +22,6 @@ _SECONDS_TO_FORK = 10.0
 _TITLE_PADDING = " " * 100
 _SET_CHILD_SUBREAPER, _GET_CHILD_SUBREAPER = 36, 37
 
-_prctl = ctypes.CDLL(None).prctl
 _adoption = threading.Lock()  # a program may run several servers, each on its own thread
 
 
@@ -135,9 +135,9 @@ def _adopting_orphans() -> Iterator[None]:
     """Only for a moment: a lasting subreaper would have to reap whatever models leave behind."""
     with _adoption:
         before = ctypes.c_int()
-        _prctl(_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
-        _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+        linux.libc.prctl(_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)
+        linux.libc.prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
         try:
             yield
         finally:
-            _prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(before.value), 0, 0, 0)
+            linux.libc.prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(before.value), 0, 0, 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from stubd.gpu.data import DeviceData
 from stubd.gpu.pool import Arena
 from stubd.inference.request import Tensor
 from stubd.log import log
-from stubd_shm import messages
+from stubd_shm import linux, messages
 from stubd_shm.channel import Channel, Descriptors, close_all
 from stubd_shm.codes import Code
 from stubd_shm.heap import address_of
@@ -182,4 +181,4 @@ class Link:
 
 def anonymous_segment() -> int:
     """For a forked worker, which has no health record that anybody would look up."""
-    return os.memfd_create("stubd-worker")
+    return linux.memfd_create("stubd-worker")

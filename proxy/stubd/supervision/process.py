@@ -15,6 +15,7 @@ import psutil
 from stubd.supervision.forker import Forker
 from stubd.supervision.link import Link
 from stubd.supervision.output import Output
+from stubd_shm import linux
 from stubd_shm.launch import DUMP_SIGNAL, Launch
 
 _SECONDS_TO_DUMP = 0.5
@@ -48,7 +49,7 @@ class Process:
 
             lifeline, _ = pipe(theirs, ours)
             output, their_output = pipe(ours, theirs)
-            self._last_words = os.memfd_create("stubd-last-words")
+            self._last_words = linux.memfd_create("stubd-last-words")
             ours.callback(os.close, self._last_words)
             self.side_socket, their_side = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.enter_context(self.side_socket).setblocking(False)
@@ -57,7 +58,7 @@ class Process:
             inherited = stdin, their_output, heap, lifeline, self._last_words, their_side.fileno()
             channel = tuple(link.channel.descriptors)
             self.pid = forker.fork(Launch(name, link.zone.number, *inherited, channel))
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = linux.pidfd_open(self.pid)
             ours.callback(os.close, self._pidfd)
             self._resources = ours.pop_all()
         self.output = Output(output, name)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.commands import ROOT, run_stubd
 from tests.support.models import ECHO, model, parameter, signature, write_models
+from tests.support.pythons import find_python, make_venv
 
 ONE_FAULT_A_LINE = """\
 input { name: "A" dims: [1] }
@@ -14,6 +15,7 @@ dynamic_batching { preferred_batch_size: [4] }
 batch_input { kind: BATCH_ELEMENT_COUNT target_name: "N" data_type: TYPE_FP32 }
 model_warmup { batch_size: 1 inputs { key: "A" value { dims: [1] input_data_file: "x" } } }
 """
+LIMITS = "MAX_REQUESTS", "SPARE_INSTANCES"
 COMPLETING = f"""{ECHO}
     @staticmethod
     def auto_complete_config(config):
@@ -31,7 +33,55 @@ def ensemble(step, input_name="IN"):
     return {"config.pbtxt": config}
 
 
+MISFITS = (
+    f"""platform: "ensemble"
+{signature()}output {{ name: "NEVER" data_type: TYPE_FP32 dims: [1] }}
+ensemble_scheduling {{
+"""
+    + "".join(
+        f"""  step {{ model_name: "{name}" input_map {{ key: "{key}" value: "{source}" }}"""
+        f""" output_map {{ key: "OUT" value: "{target}" }} }}\n"""
+        for name, key, source, target in [
+            ("good", "IN", "IN", "a"),
+            ("good", "WRONG", "a", "b"),
+            ("integers", "IN", "a", "c"),
+            ("good", "IN", "nowhere", "d"),
+            ("goood", "IN", "a", "e"),
+            ("absent", "IN", "a", "f"),
+            ("syntax_only", "IN", "a", "g"),
+            ("good", "IN", "a", "OUT"),
+        ]
+    )
+    + "}"
+)
+TYPOS = """\
+max_batch_sise: 1  # a comment with a } and a "
+input [
+  { name: "A" data_type: TYPE_FLOAT32 dims: [- 1] },
+  { name: "B" "C", datatype: TYPE_FP32, dims: [${size}] }
+]
+backend: "python"
+instance_groups { count: 1 kind: KIND_CUP }
+backend: "python"
+output { name: "}" dims: [1,] }
+"""
 MODELS = {
+    "integers": model(config=signature("INT32")),
+    "misfits": {"config.pbtxt": MISFITS},
+    "typos": model(config=TYPOS),
+    "unclosed": model(config='input {\n  name: "A"\noutput { name: "B" }\nmax_batch_size: 1'),
+    "files": {"1/model.py": "def f(:", "1/a.py": "\nreturn", "lib/b.py": "\n\n)", "0/old.py": ")"},
+    "unimported": model() | {"later.py": ")"},
+    "imports": {
+        "model.py": "import absent_a\nimport os, own\nfrom absent_b.c import d\n"
+        "try:\n    import optional\nexcept ImportError:\n    pass\n",
+        "own.py": "",
+    },
+    "own_path": {"model.py": "import sys\n1 / 0\nsys.path.append('lib')\nimport from_lib"},
+    "unfinished": {
+        "model.py": "1 / 0  # auto_complete_config",
+        "config.pbtxt": 'output { name: "A"\n  label_filename: "labels.txt" }',
+    },
     "good": model(config=signature()),
     "many": {"1/model.py": "x = 1\nimport not_installed\n", "config.pbtxt": ONE_FAULT_A_LINE},
     "completed": model(COMPLETING, ONE_FAULT_A_LINE),
@@ -40,7 +90,7 @@ MODELS = {
     "segfault": {"model.py": "import ctypes\n\nctypes.string_at(0)\n"},
     "gpu": {"model.py": "1 / 0", "config.pbtxt": "instance_group {\n  kind: KIND_GPU\n}"},
     "native": {"1/model.plan": "", "config.pbtxt": '\nbackend: "tensorrt"'},
-    "limit": model(config=parameter("OTHER", 1) + parameter("MAX_REQUESTS", "many")),
+    "limit": model(config="".join(parameter(key, "many") for key in ["OTHER", *LIMITS])),
     "on_broken": ensemble("syntax_only"),
     "misfit": ensemble("good", "WRONG"),
 }
@@ -95,7 +145,36 @@ def findings(tmp_path_factory):
         ("segfault", [("model.py:3", "SIGSEGV")]),
         ("gpu", [("config.pbtxt:2", "--cpu-fallback"), ("model.py:1", "ZeroDivisionError")]),
         ("native", [("config.pbtxt:2", "--upstream")]),
-        ("limit", [("config.pbtxt:2", "MAX_REQUESTS")]),
+        ("limit", [("config.pbtxt:2", "MAX_REQUESTS"), ("config.pbtxt:3", "SPARE_INSTANCES")]),
+        (
+            "misfits",
+            [
+                ("config.pbtxt:4", "'NEVER' is not written"),
+                ("config.pbtxt:7", "'WRONG'"),
+                ("config.pbtxt:8", "inconsistent data type"),
+                ("config.pbtxt:9", "'nowhere'"),
+                ("config.pbtxt:10", "Did you mean 'good'?"),
+                ("config.pbtxt:11", "'absent'"),
+                ("config.pbtxt:12", "needs 'syntax_only'"),
+            ],
+        ),
+        (
+            "typos",
+            [
+                ("config.pbtxt:1", "'max_batch_size'?"),
+                ("config.pbtxt:3", "'TYPE_FP32'?"),
+                ("config.pbtxt:4", "${size}"),
+                ("config.pbtxt:7", "'instance_group'?"),
+                ("config.pbtxt:8", 'multiple "backend"'),
+                ("config.pbtxt:9", "end with a comma?"),
+            ],
+        ),
+        ("unclosed", [("config.pbtxt:3", "closing brace")]),
+        ("files", [("1/a.py:2", "'return'"), ("1/model.py:1", "Syntax"), ("lib/b.py:3", "')'")]),
+        ("unimported", [("later.py:1", "')'")]),
+        ("imports", [("model.py:1", "'absent_a'"), ("model.py:3", "'absent_b'")]),
+        ("own_path", [("model.py:2", "ZeroDivisionError")]),
+        ("unfinished", [("config.pbtxt:2", "labels.txt"), ("model.py:1", "ZeroDivisionError")]),
         ("on_broken", [("config.pbtxt:5", "needs 'syntax_only'")]),
         ("misfit", [("config.pbtxt:5", "'WRONG'")]),
     ],
@@ -127,6 +206,17 @@ def test_what_numpy_2_changed_is_a_warning_that_fails_only_a_strict_check(tmp_pa
     assert "m/model.py:5: warning: " in second and "np.asarray" in second
     assert (result.returncode, total) == (0, "Checked 1 model: 0 errors, 2 warnings.")
     assert check(tmp_path, {}, "--strict").returncode == 1
+
+
+@pytest.mark.timeout(300)
+def test_files_are_read_by_the_models_own_python_and_numpy(tmp_path):
+    venv = make_venv(tmp_path / "venv", find_python("3.10"), "numpy<2")
+    files = OLD_NUMPY | {"config.pbtxt": parameter("EXECUTION_ENV_PATH", venv)}
+    files["newer.py"] = "try:\n    pass\nexcept* OSError:\n    pass\n"
+    result = check(tmp_path / "models", {"m": files}, f"--environment-cache={tmp_path / 'cache'}")
+    first, _, total = result.stdout.splitlines()
+    assert "m/newer.py:3: warning: SyntaxError" in first
+    assert total == "Checked 1 model: 0 errors, 1 warning."
 
 
 def test_it_listens_on_no_port(tmp_path):

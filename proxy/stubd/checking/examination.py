@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from stubd.checking.findings import Finding, finding_at, finding_in
-from stubd.checking.sources import python_files, source_findings
-from stubd.config.checks import check_config
-from stubd.config.defaults import fill_defaults
-from stubd.config.faults import FieldPath, line_of
-from stubd.config.placement import place_instances
-from stubd.config.reading import config_path, read_config, read_text
+from stubd.checking.config_file import ConfigFile
+from stubd.checking.configs import fault_findings, gpu_findings
+from stubd.checking.ensembles import step_findings
+from stubd.checking.findings import Finding, finding_at
+from stubd.checking.sources import served_files, source_findings
 from stubd.errors import ServingError
-from stubd.repository.backends import infer_backend
 from stubd.repository.entry import Entry
-from stubd.repository.layout import select_versions, version_folders
 from stubd.runtime import Runtime
-from stubd.schemas import ModelConfig, config_pb
 from stubd.settings import Settings
 from stubd.supervision.crashes import Crash
-from stubd.supervision.stub_model import StubModel
 
 
 async def examine(settings: Settings) -> tuple[list[str], list[Finding]]:
@@ -49,138 +41,37 @@ async def examine(settings: Settings) -> tuple[list[str], list[Finding]]:
         findings = [
             finding
             for entry in entries
-            for finding in _Examination(entry, settings, runtime.services.gpu_count, crashes).run()
+            for finding in await _findings_of(entry, runtime, settings, crashes)
         ]
-        crashes.clear()
     finally:
         await runtime.stop()
-    findings += [_crash_finding(crash) for crash in crashes]  # in `finalize`
+    findings += [_crash_finding(crash) for crash in crashes]  # those in `finalize` too
     return names, sorted(set(findings), key=lambda each: (each.file, each.line or 0, each.message))
 
 
-class _Examination:
-    """Of one model, once its load is over."""
-
-    def __init__(
-        self, entry: Entry, settings: Settings, gpu_count: int, crashes: list[Crash]
-    ) -> None:
-        assert entry.folder is not None
-        self._entry = entry
-        self._folder = entry.folder
-        self._settings = settings
-        self._gpu_count = gpu_count
-        self._crashes = [crash for crash in crashes if crash.model.folder == entry.folder]
-        self._config_file = config_path(entry.folder, settings.model_config_name)
-
-    def run(self) -> Iterator[Finding]:
-        yield from map(_crash_finding, self._crashes)
-        config = self._config()
-        files = self._served_files(config)
-        yield from self._load_findings(config)
-        if config is not None:
-            yield from self._gpu_findings(config)
-            # Otherwise only the load has seen the config whole.
-            if self._entry.error and not _may_complete_itself(config, files):
-                yield from self._config_findings(config)
-        if self._runs_on_our_python():
-            for file in files:
-                for finding in source_findings(self._folder, file):
-                    # Of a model that loads, this file is not imported, or not yet.
-                    yield finding if self._entry.error else replace(finding, severity="warning")
-
-    def _config(self) -> ModelConfig | None:
-        """As it is written, with defaults. None if it cannot be read, which the load has said."""
-        try:
-            name = self._settings.model_config_name
-            config = read_config(self._folder, name) or config_pb.ModelConfig()
-            infer_backend(config, self._folder)
-        except ServingError:
-            return None
-        fill_defaults(config, self._folder.name, self._gpu_count)
-        return config
-
-    def _served_files(self, config: ModelConfig | None) -> list[Path]:
-        retired: set[Path] = set()
-        with suppress(ServingError):
-            served = select_versions(self._folder, config or config_pb.ModelConfig())
-            retired = {*version_folders(self._folder).values()} - {*served.values()}
-        return [file for file in python_files(self._folder) if retired.isdisjoint(file.parents)]
-
-    def _load_findings(self, config: ModelConfig | None) -> Iterator[Finding]:
-        entry = self._entry
-        if entry.error is None or any(crash.id in entry.error for crash in self._crashes):
-            return
-        if entry.lacks_steps and (broken := {each.name for each in entry.steps if each.error}):
-            steps = config.ensemble_scheduling.step if config else ()
-            for index, step in enumerate(steps):
-                if step.model_name in broken:
-                    message = f"step {index} needs '{step.model_name}', which does not load"
-                    yield self._in_config(("ensemble_scheduling", "step", index), message)
-            if entry.error.startswith("failed to load"):
-                return
-        for message in entry.error, *entry.other_errors:
-            where: FieldPath = ()
-            if found := re.search(r"step (\d+) \(model", message):
-                where = "ensemble_scheduling", "step", int(found[1])
-            elif "needs the backend" in message:
-                where = ("backend",) if self._line_of(("backend",)) else ("platform",)
-            elif "EXECUTION_ENV_PATH" in message or message.startswith("parameter "):
-                where = self._parameter_named_in(message)
-            line = self._line_of(where)
-            yield finding_in(
-                self._folder, message, self._config_file if line else self._folder, line
-            )
-
-    def _parameter_named_in(self, message: str) -> FieldPath:
-        text = read_text(self._config_file) if self._config_file.exists() else ""
-        for index, key in enumerate(re.findall(r"\bparameters\b[^\"']*[\"'](\w+)", text)):
-            if key in message.split():
-                return "parameters", index
-        return ("parameters",)
-
-    def _config_findings(self, config: ModelConfig) -> Iterator[Finding]:
-        try:
-            check_config(config, self._folder, self._settings.model_config_name)
-        except ServingError as error:
-            for message in error.message, *error.others:
-                yield finding_in(self._folder, message, self._folder)
-
-    def _gpu_findings(self, config: ModelConfig) -> Iterator[Finding]:
-        for index, group in enumerate(config.instance_group if not self._gpu_count else ()):
-            try:
-                place_instances(
-                    config_pb.ModelConfig(name=config.name, instance_group=[group]), 0, False
-                )
-            except ServingError as error:
-                finding = self._in_config(("instance_group", index, "kind"), error.message)
-                if self._settings.cpu_fallback:
-                    message = "there is no GPU, so --cpu-fallback runs this group on the CPU"
-                    finding = replace(finding, severity="warning", message=message)
-                yield finding
-
-    def _runs_on_our_python(self) -> bool:
-        for model in self._entry.models.values():
-            return isinstance(model, StubModel) and model.environment.python == sys.executable
-        with suppress(OSError):  # by its text, since the config may not parse
-            if b"EXECUTION_ENV_PATH" in self._config_file.read_bytes():
-                return False
-        return not self._settings.install_requirements
-
-    def _in_config(self, where: FieldPath, message: str) -> Finding:
-        return finding_at(self._folder, self._config_file, self._line_of(where), message)
-
-    def _line_of(self, where: FieldPath) -> int | None:
-        has_place = where and self._config_file.exists()
-        return line_of(read_text(self._config_file), where) if has_place else None
-
-
-def _may_complete_itself(config: ModelConfig, files: list[Path]) -> bool:
-    if config.HasField("ensemble_scheduling"):
-        return False
-    with suppress(OSError):
-        is_python = config.backend == "python"
-        return not is_python or any(b"auto_complete_config" in file.read_bytes() for file in files)
-    return True
+async def _findings_of(
+    entry: Entry, runtime: Runtime, settings: Settings, crashes: list[Crash]
+) -> list[Finding]:
+    assert entry.folder is not None
+    services = runtime.services
+    file = ConfigFile(entry.folder, settings.model_config_name, services.gpu_count)
+    served = served_files(file)
+    findings = [] if services.gpu_count else list(gpu_findings(file, settings))
+    if entry.error is not None:
+        findings += fault_findings(file, chain(*served.values()), settings)
+        is_told = any(crash.id in entry.error for crash in crashes)
+        if entry.lacks_steps and file.config is not None:
+            findings += step_findings(file, entry, runtime.repository)
+            is_told |= entry.error.startswith("failed to load")  # of a step, which tells it itself
+        if not is_told:
+            findings += map(file.place, [entry.error, *entry.other_errors])
+    # Where the load and the reader stop at the same line, the load has the better advice.
+    taken = {(each.file, each.line) for each in findings}
+    return findings + [
+        each
+        for each in await source_findings(file, served, services, entry.error)
+        if each.severity == "warning" or (each.file, each.line) not in taken
+    ]
 
 
 def _crash_finding(crash: Crash) -> Finding:

@@ -1,80 +1,83 @@
-"""What reading a model's Python files shows, without running them."""
+"""What a model's Python files show when they are read in the model's own Python."""
 
 from __future__ import annotations
 
-import ast
-import warnings
-from collections.abc import Iterator
+import json
+import os
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
-from stubd.checking.findings import Finding, finding_at
+from stubd.checking.config_file import ConfigFile
+from stubd.checking.findings import Finding, Severity, finding_at
+from stubd.environments.programs import run
+from stubd.errors import ServingError
+from stubd.repository.backends import find_code
 from stubd.repository.fingerprint import fingerprint
+from stubd.repository.layout import select_versions, version_folders
+from stubd.schemas import ModelConfig, config_pb
+from stubd.services import Services
 
-_ADVICE = "Triton has NumPy 1. Change this, or give the model NumPy 1 in a requirements.txt."
-
-
-def python_files(folder: Path) -> list[Path]:
-    """The model's own, and none of an environment that it keeps in its folder."""
-    return sorted(folder / path for path in fingerprint(folder) if path.endswith(".py"))
+_READER = Path(__file__).with_name("source_reader.py")
 
 
-def source_findings(folder: Path, file: Path) -> Iterator[Finding]:
-    """For a file that would run on this Python and this NumPy."""
+def served_files(file: ConfigFile) -> dict[Path, list[Path]]:
+    """By version folder, the .py files of each version that the config serves."""
+    folder = file.folder
+    # A fingerprint leaves out an environment that is kept in the folder.
+    files = sorted(folder / path for path in fingerprint(folder) if path.endswith(".py"))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(file.read_bytes())
-    except SyntaxError as error:
-        yield finding_at(folder, file, error.lineno, f"{type(error).__name__}: {error.msg}")
-    except (OSError, ValueError, RecursionError) as error:
-        yield finding_at(folder, file, None, f"cannot be read: {error}", "warning")
-    else:
-        if not np.__version__.startswith("1."):
-            for line, change in _numpy_changes(tree):
-                yield finding_at(folder, file, line, f"{change} {_ADVICE}", "warning")
-
-
-def _numpy_changes(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    nodes = list(ast.walk(tree))
-    aliases = {
-        alias.asname or alias.name
-        for node in nodes
-        if isinstance(node, ast.Import)
-        for alias in node.names
-        if alias.name == "numpy"
+        served = select_versions(folder, file.config or config_pb.ModelConfig())
+    except ServingError:
+        return {folder: files}
+    versions = set(version_folders(folder).values())
+    return {
+        version: [each for each in files if (versions - {version}).isdisjoint(each.parents)]
+        for version in served.values()
     }
 
-    def numpy_name(node: ast.AST) -> str | None:
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
-            return node.attr
-        return None
 
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module == "numpy" and not node.level:
-            for alias in node.names:
-                yield from _removal(alias.name, node.lineno) if alias.name != "*" else ()
-        elif isinstance(node, ast.Attribute) and numpy_name(node):
-            yield from _removal(node.attr, node.lineno)
-        elif (
-            isinstance(node, ast.Call) and numpy_name(node.func) == "array" and _never_copies(node)
-        ):
-            change = "In NumPy 2, `np.array(..., copy=False)` raises if it has to copy."
-            yield node.lineno, f"{change} Use `np.asarray` instead."
-
-
-def _never_copies(call: ast.Call) -> bool:
-    return "copy=False" in map(ast.unparse, call.keywords)
+async def source_findings(
+    file: ConfigFile, served: dict[Path, list[Path]], services: Services, load_error: str | None
+) -> list[Finding]:
+    if file.config is None and "EXECUTION_ENV_PATH" in file.text:
+        return []  # there is no telling which Python
+    config = file.config or config_pb.ModelConfig(name=file.folder.name)
+    findings = []
+    for version, files in served.items():
+        try:
+            if files:
+                findings += await _read(config, file.folder, version, files, services, load_error)
+        except ServingError as error:
+            if error.message.partition("\n")[0] not in (load_error or ""):
+                findings.append(file.place(error.message))
+    return findings
 
 
-def _removal(name: str, line: int) -> Iterator[tuple[int, str]]:
-    """NumPy's own error knows what took the name's place."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            getattr(np, name)
-    except AttributeError as error:
-        reason = str(error).partition("\n")[0].strip().rstrip(".")
-        is_explained = not reason.startswith("module")
-        yield line, f"{reason}." if is_explained else f"NumPy {np.__version__} has no `np.{name}`."
+async def _read(
+    config: ModelConfig,
+    folder: Path,
+    version: Path,
+    files: list[Path],
+    services: Services,
+    load_error: str | None,
+) -> list[Finding]:
+    code = version / "model.py" if version / "model.py" in files else Path(os.devnull)
+    with suppress(ServingError):  # the load has said so
+        code = find_code(config, version, services.settings)
+    environment = await services.environments.prepare(config, folder, version, code)
+    task = {
+        "files": files,
+        "failed_code": code if load_error else None,
+        "path": list(filter(None, [environment.packages, version, folder])),
+    }
+    *_, remarks = await run(
+        [environment.python, _READER, json.dumps(task, default=str)],
+        f"cannot read the Python files of model '{folder.name}'",
+        variables=environment.variables,
+    )
+    findings = []
+    for path, (line, message, is_fatal) in json.loads(remarks):
+        # Of a model that loads, this file is not imported, or not yet.
+        severity: Severity = "error" if is_fatal and load_error else "warning"
+        findings.append(finding_at(folder, Path(path), line, message, severity))
+    return findings

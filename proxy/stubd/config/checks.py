@@ -19,7 +19,7 @@ from stubd.repository.layout import version_folders
 from stubd.schemas import Message, ModelConfig
 from stubd_shm.codes import Code
 
-_MOST_FAULTS = 50  # placing each reads the file again
+MOST_FAULTS = 50  # placing each reads the file again
 _PYTHON_RUNTIMES = ("", "libtriton_python.so")
 # Triton's Python backend never reads these, but its other backends act on them.
 _FIELDS_OF_NATIVE_BACKENDS = ("batch_output", "cc_model_filenames", "model_operations")
@@ -32,6 +32,10 @@ def check_name(config: ModelConfig, folder: Path, config_name: str = "") -> None
 
 def check_config(config: ModelConfig, folder: Path, config_name: str = "") -> None:
     """Check a completed config."""
+    _raise_all(config_faults(config, folder), config, folder, config_name)
+
+
+def config_faults(config: ModelConfig, folder: Path) -> Faults:
     schema_faults = list(_schema_faults(config, (), config.name))
     meaning_faults = chain(
         _model_faults(config),
@@ -41,11 +45,11 @@ def check_config(config: ModelConfig, folder: Path, config_name: str = "") -> No
         _unimplemented_faults(config),
     )
     faults = chain(_identity_faults(config, folder), schema_faults or meaning_faults)
-    _raise_all(faults, config, folder, config_name)
+    return islice(faults, MOST_FAULTS)
 
 
 def _raise_all(faults: Faults, config: ModelConfig, folder: Path, config_name: str) -> None:
-    if found := list(islice(faults, _MOST_FAULTS)):
+    if found := list(faults):
         first, *others = (
             f"{_place(fault.where, config, folder, config_name)}: {fault.message}"
             for fault in found

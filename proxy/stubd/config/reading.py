@@ -41,9 +41,13 @@ def read_config(folder: Path, config_name: str = "") -> ModelConfig | None:
     path = config_path(folder, config_name)
     if not os.path.lexists(path):
         return None
-    text = read_text(path)
+    return parse_config(path, read_text(path))
+
+
+def parse_config(path: Path, text: str, *, only: str | None = None) -> ModelConfig:
+    """`only` is the text with parts blanked out, to be parsed in its place."""
     try:
-        return text_format.Parse(_respell(text), config_pb.ModelConfig())
+        return text_format.Parse(_respell(only or text), config_pb.ModelConfig())
     except (text_format.ParseError, ValueError) as error:
         raise ServingError(_explain(error, path, text), Code.INTERNAL) from None
 

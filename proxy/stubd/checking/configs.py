@@ -1,0 +1,71 @@
+"""All that is wrong with a config, of which a load may have said only the first, or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from stubd.checking.config_file import ConfigFile
+from stubd.checking.config_syntax import syntax_errors
+from stubd.checking.findings import Finding
+from stubd.config.checks import MOST_FAULTS, config_faults
+from stubd.config.placement import place_instances
+from stubd.errors import ServingError
+from stubd.schemas import ModelConfig, config_pb
+from stubd.settings import Settings
+from stubd.supervision.limits import Limits
+
+# A fault at one of these may be gone once the model has completed its config.
+_COMPLETABLE = (
+    "batch_size",
+    "data_type",
+    "dims",
+    "format",
+    "max_batch_size",
+    "preferred_batch_size",
+    "reshape",
+    "source_input",
+)
+
+
+def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -> Iterator[Finding]:
+    """For a model that did not load. `code` is its Python files."""
+    config = file.config
+    if config is None:  # the first is the load's error
+        yield from map(file.place, islice(syntax_errors(file.path, file.text), 1, MOST_FAULTS))
+        return
+    is_whole = settings.disable_auto_complete_config or not _may_complete_itself(config, code)
+    for fault in config_faults(config, file.folder):
+        if is_whole or fault.where[-1] not in _COMPLETABLE:
+            yield file.at(fault.where, fault.message)
+    for key, value in config.parameters.items():
+        try:
+            Limits.of(config_pb.ModelConfig(name=config.name, parameters={key: value}), settings)
+        except ServingError as error:
+            yield file.place(error.message)
+
+
+def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
+    """For a machine with no GPU."""
+    for index, group in enumerate(file.config.instance_group if file.config else ()):
+        alone = config_pb.ModelConfig(name=file.folder.name, instance_group=[group])
+        where = "instance_group", index, "kind"
+        try:
+            place_instances(alone, gpu_count=0, cpu_fallback=False)
+        except ServingError as error:
+            if settings.cpu_fallback:
+                message = "there is no GPU, so --cpu-fallback runs this group on the CPU"
+                yield file.at(where, message, "warning")
+            else:
+                yield file.at(where, error.message)
+
+
+def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:
+    if config.HasField("ensemble_scheduling"):
+        return False
+    try:
+        is_python = config.backend == "python"
+        return not is_python or any(b"auto_complete_config" in file.read_bytes() for file in code)
+    except OSError:
+        return True

@@ -1,0 +1,80 @@
+"""Every step of an ensemble that does not fit.
+
+A load's checks stop at their first fault, so they are made here on one part at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from stubd.checking.config_file import ConfigFile
+from stubd.checking.findings import Finding
+from stubd.ensembles.checks import check_steps
+from stubd.ensembles.graph import Graph, Step, written_steps
+from stubd.errors import ServingError
+from stubd.inference.signature import Signature
+from stubd.repository.entry import Entry
+from stubd.repository.repository import Repository
+from stubd.schemas import ModelConfig, config_pb
+
+_Checks = Iterator[Callable[[], object]]
+
+
+def step_findings(file: ConfigFile, entry: Entry, repository: Repository) -> Iterator[Finding]:
+    """For an ensemble whose own config has passed, and whose steps then failed its load."""
+    assert file.config is not None
+    steps = written_steps(file.config)
+    broken = {each.name for each in repository.entries if each.error}
+    loaded = {}
+    for step in steps:
+        try:
+            loaded[step] = _signature_of(step, entry.namespace, repository)
+        except ServingError as error:
+            if step.model in broken:
+                message = f"step {step.index} needs '{step.model}', which does not load"
+                yield file.at(("ensemble_scheduling", "step", step.index), message)
+            elif str(step) not in (entry.error or ""):
+                yield file.place(f"in ensemble '{entry.name}', {step}: {error.message}")
+    for check in *_graph_checks(file.config, steps), *_fit_checks(file.config, loaded):
+        try:
+            check()
+        except ServingError as error:
+            yield file.place(f"in ensemble '{entry.name}', {error.message}")
+
+
+def _signature_of(step: Step, namespace: str, repository: Repository) -> Signature:
+    try:
+        return repository.find(step.model, step.version, namespace).signature
+    except ServingError:
+        if step.version != "0":
+            raise
+    return repository.find(step.model, "", namespace).signature  # 0 is also "the latest"
+
+
+def _graph_checks(config: ModelConfig, steps: list[Step]) -> _Checks:
+    given = {each.name for each in config.input}
+    written = {tensor for step in steps for tensor in step.outputs.values()}
+    read = {tensor for step in steps for tensor in step.inputs.values()}
+    for step in steps:
+        yield partial(Graph, [replace(step, inputs={})], given)
+        for name, tensor in step.inputs.items():
+            yield partial(
+                Graph, [replace(step, inputs={name: tensor}, outputs={})], given | written
+            )
+    yield partial(Graph, steps, given | (read - written))  # for a cycle
+    for output in config.output:
+        yield partial(Graph([], given | written).plan, [output.name], everything=False)
+
+
+def _fit_checks(config: ModelConfig, loaded: dict[Step, Signature]) -> _Checks:
+    """Each step with the ensemble's inputs and outputs, and then with each tensor that it reads."""
+    ensemble, bare = Signature(config), Signature(config_pb.ModelConfig())
+    for step, model in loaded.items():
+        yield partial(check_steps, ensemble, {step: model})
+        for writer, source in loaded.items():
+            for name, tensor in writer.outputs.items():
+                if tensor in step.inputs.values():
+                    link = {replace(writer, outputs={name: tensor}): source, step: model}
+                    yield partial(check_steps, bare, link)

@@ -1,0 +1,116 @@
+"""A program that reads a model's Python files without running them, and prints its remarks.
+
+The model's own Python runs it, since that decides what parses, what is installed and what NumPy
+has. So it imports nothing of stubd's.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import json
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+Remark = tuple[int | None, str, bool]  # line, message, whether importing the file would fail
+
+_ADVICE = "Triton has NumPy 1. Change this, or give the model NumPy 1 in a requirements.txt."
+
+
+def main(files: list[str], failed_code: str | None, path: list[str]) -> None:
+    """`failed_code` is a model.py that did not load, and `path` what a stub adds to sys.path."""
+    sys.path[:] = [each for each in sys.path if each != str(Path(__file__).resolve().parent)] + path
+    warnings.simplefilter("ignore")
+    remarks: list[tuple[str, Remark]] = []
+    trees = {}
+    for file in files:
+        try:
+            trees[file] = ast.parse(Path(file).read_bytes())
+            compile(trees[file], file, "exec", dont_inherit=True)  # finds a stray `return` too
+        except SyntaxError as error:
+            remarks.append((file, (error.lineno, f"{type(error).__name__}: {error.msg}", True)))
+        except (OSError, ValueError, RecursionError) as error:
+            remarks.append((file, (None, f"cannot be read: {error}", False)))
+    for file, tree in trees.items():
+        remarks += [(file, (line, f"{it} {_ADVICE}", False)) for line, it in _numpy_changes(tree)]
+    if failed_code in trees and not any(map(_may_change_the_path, trees.values())):
+        remarks += [(failed_code, each) for each in _missing_imports(trees[failed_code])]
+    print(f"\n{json.dumps(remarks)}")
+
+
+def _may_change_the_path(tree: ast.Module) -> bool:
+    return any(
+        (isinstance(node, ast.Import) and any(alias.name == "site" for alias in node.names))
+        or (isinstance(node, ast.ImportFrom) and node.module in ("site", "sys"))
+        or (isinstance(node, ast.Attribute) and ast.unparse(node) in ("sys.path", "sys.modules"))
+        for node in ast.walk(tree)
+    )
+
+
+def _missing_imports(tree: ast.Module) -> Iterator[Remark]:
+    """Only those under no condition, which are sure to run."""
+    for node in tree.body:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names = [node.module]
+        for package in (name.partition(".")[0] for name in names):
+            if package not in sys.modules and importlib.util.find_spec(package) is None:
+                yield node.lineno, f"ModuleNotFoundError: No module named '{package}'", True
+
+
+def _numpy_changes(tree: ast.Module) -> Iterator[tuple[int, str]]:
+    nodes = list(ast.walk(tree))
+    aliases = {
+        alias.asname or alias.name
+        for node in nodes
+        if isinstance(node, ast.Import)
+        for alias in node.names
+        if alias.name == "numpy"
+    }
+
+    def numpy_name(node: ast.AST) -> str | None:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in aliases:
+            return node.attr
+        return None
+
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.module == "numpy" and not node.level:
+            for alias in node.names:
+                yield from _removal(alias.name, node.lineno) if alias.name != "*" else ()
+        elif isinstance(node, ast.Attribute) and numpy_name(node):
+            yield from _removal(node.attr, node.lineno)
+        elif (
+            isinstance(node, ast.Call) and numpy_name(node.func) == "array" and _never_copies(node)
+        ):
+            change = "In NumPy 2, `np.array(..., copy=False)` raises if it has to copy."
+            if _numpy_2():
+                yield node.lineno, f"{change} Use `np.asarray` instead."
+
+
+def _never_copies(call: ast.Call) -> bool:
+    return "copy=False" in map(ast.unparse, call.keywords)
+
+
+def _removal(name: str, line: int) -> Iterator[tuple[int, str]]:
+    """NumPy's own error knows what took the name's place."""
+    if (np := _numpy_2()) is None:
+        return
+    try:
+        getattr(np, name)
+    except AttributeError as error:
+        reason = str(error).partition("\n")[0].strip().rstrip(".")
+        is_explained = not reason.startswith("module")
+        yield line, f"{reason}." if is_explained else f"NumPy {np.__version__} has no `np.{name}`."
+
+
+def _numpy_2() -> ModuleType | None:
+    import numpy  # most of this program's time, so only for a file that uses it
+
+    return None if numpy.__version__.startswith("1.") else numpy
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

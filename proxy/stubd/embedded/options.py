@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from stubd.cli.serve_flags import conflicts
 from stubd.cloud.urls import is_url
+from stubd.conflicts import conflicts
 from stubd.settings import Settings
 
 _TYPES = get_type_hints(Settings)

@@ -23,11 +23,11 @@ from stubd.errors import ServingError
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.grpc.frames import frame
-from stubd.protocols.grpc.messages import parse
-from stubd.protocols.grpc.wire import first_tensor_offset, split_request
-from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.grpc.messages import is_bare_request, parse
+from stubd.protocols.grpc.wire import first_tensor_offset, guess_parts, split_request
+from stubd.protocols.http.connection import HttpConnection, Router
 from stubd.protocols.http.routes import find_api_route
-from stubd.schemas import service_pb
+from stubd.schemas import Message, service_pb
 from stubd.supervision.link import Link, anonymous_segment
 from stubd_shm import messages
 from stubd_shm.channel import Channel
@@ -102,6 +102,12 @@ def fields(rig: Rig, data: bytes) -> bool:
         expected = _Request.FromString(data)
     except DecodeError:
         expected = None
+    if (guess := guess_parts(data, len(data))) and is_bare_request(guess[0]):
+        guessed = _Request.FromString(guess[0])
+        guessed.id = guess[1]
+        guessed.raw_input_contents.extend(guess[2])
+        assert expected is not None
+        assert _canonical(guessed) == _canonical(expected)
     try:
         rest, tensors = split_request(memoryview(data))
         message = parse(_Request, rest)
@@ -111,10 +117,12 @@ def fields(rig: Rig, data: bytes) -> bool:
     assert not message.raw_input_contents
     message.raw_input_contents.extend(map(bytes, tensors))
     assert expected is not None
-    assert message.SerializeToString(deterministic=True) == expected.SerializeToString(
-        deterministic=True
-    )
+    assert _canonical(message) == _canonical(expected)
     return True
+
+
+def _canonical(message: Message) -> bytes:
+    return bytes(message.SerializeToString(deterministic=True))
 
 
 def binary_layout(rig: Rig, data: bytes) -> bool:
@@ -124,7 +132,7 @@ def binary_layout(rig: Rig, data: bytes) -> bool:
         b"POST /v2/models/echo/infer HTTP/1.1\r\nContent-Length: %d\r\n"
         b"Inference-Header-Content-Length: %d\r\n\r\n" % (len(text) + len(binary), len(text))
     )
-    connect = partial(HttpConnection, router=find_api_route)
+    connect = partial(HttpConnection, router=Router(find_api_route))
     written = rig.converse(connect, _cut(head + text + binary))
     assert written.startswith((b"HTTP/1.1 200", b"HTTP/1.1 400")), written
     return _check_accepted(rig)

@@ -23,6 +23,9 @@ class StubState(IntEnum):
     FINALIZING = 4
 
 
+_EXECUTING = StubState.EXECUTING  # a member takes five times as long to look up
+
+
 class HealthRecord:
     __slots__ = ("_fields",)
 
@@ -44,7 +47,8 @@ class HealthRecord:
         fields[_STATE] = state
         fields[_FLAG] = 1
 
-    def count_batch(self) -> None:
+    def start_batch(self, now_ns: int) -> None:
+        self.enter(_EXECUTING, now_ns)
         self._fields[_BATCHES] += 1
 
     @property

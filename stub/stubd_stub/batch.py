@@ -33,7 +33,9 @@ class Batch:
     def __init__(self, responder: Responder, key: int, records: tuple[Any, ...]) -> None:
         self.taken_ns = self._called_ns = self._returned_ns = monotonic_ns()
         self.key = key
-        self.request_keys = [record[0] for record in records]
+        self.request_keys: list[int] = []
+        for record in records:
+            self.request_keys.append(record[0])
         self._responder = responder
         self._requests: list[InferenceRequest] = []
         self._responses: list[Response] = []
@@ -41,16 +43,17 @@ class Batch:
         self._movable: Movable = {}
 
     def unpack(self, records: tuple[Any, ...]) -> list[InferenceRequest]:
-        responder = self._responder
-        self._requests = [received_request(responder, record) for record in records]
+        for record in records:
+            self._requests.append(received_request(self._responder, record))
         self._called_ns = monotonic_ns()
         return self._requests.copy()  # the model may sort or empty its list
 
     def accept(self, returned: object) -> None:
         """Takes what `execute` returned. It keeps no response: see "move or copy"."""
         self._returned_ns = monotonic_ns()
-        encode = self._responder.encode
-        for request, response in zip(self._requests, self._checked(returned)):  # noqa: B905
+        responses, index = self._checked(returned), 0
+        for request in self._requests:
+            response, index = responses[index], index + 1  # `zip` costs a small batch 0.2 µs
             if request._rescheduled:
                 self._rescheduled.append(request._key)
                 if request._sender is not None:
@@ -58,9 +61,16 @@ class Batch:
             elif response is None:
                 request._own_sender()  # it ends the request, should the model let go of both
             elif request._sender is None or request._sender._close():
-                key, to_device = request._key, request._to_device
-                encoded = encode(key, request._requested, to_device, response, True, self._movable)
-                self._responses.append(encoded)
+                self._responses.append(
+                    self._responder.encode(
+                        request._key,
+                        request._requested,
+                        request._to_device,
+                        response,
+                        True,
+                        self._movable,
+                    )
+                )
             else:
                 Logger.log_error("a response was dropped: its sender had answered the request")
 
@@ -103,7 +113,9 @@ class Batch:
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
                 f"objects: execute() was given {len(requests)} and returned {len(returned)}."
             )
-        for request, response in zip(requests, returned):  # noqa: B905
+        index = 0
+        for request in requests:
+            response, index = returned[index], index + 1
             if response is None:
                 continue
             if request._rescheduled:

@@ -31,6 +31,7 @@ from stubd_stub.tracebacks import headline, location, model_traceback
 
 _TICK_SECONDS = 0.5
 _TRIM_NS = 2_000_000_000
+_IDLE = StubState.IDLE
 
 
 class Runner:
@@ -56,7 +57,8 @@ class Runner:
     def run(self) -> None:
         if not self._start():
             return
-        while (message := self._next_work())[0] != messages.FINALIZE:
+        work = self._work
+        while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:
                 self._execute(message[1], message[2])
             else:
@@ -110,8 +112,9 @@ class Runner:
             return
         batch = Batch(self._responder, key, records)
         context.running[key] = batch.request_keys
-        self._health.enter(StubState.EXECUTING, batch.taken_ns)
-        self._health.count_batch()
+        self._health.start_batch(batch.taken_ns)
+        if len(records) > 1:
+            self._link.spinner.rest()
         current_batch.set(key)
         try:
             returned = self._model.execute(batch.unpack(records))
@@ -144,7 +147,7 @@ class Runner:
         del context.running[batch.key]
         now_ns = done[4][3]
         if not context.running:
-            self._health.enter(StubState.IDLE, now_ns)
+            self._health.enter(_IDLE, now_ns)
         self._link.send(done)
         if now_ns > self._next_trim_ns:
             self._trim(now_ns)

@@ -104,12 +104,18 @@ def test_silence_in_the_middle_of_a_request_ends_it(serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAST_CLOCK)
     server = serve({}, env={"PYTHONPATH": str(tmp_path)})
     words = f"nothing more came for {STALLED_REQUEST_SECONDS} s"
-    with raw_http(server) as http, Peer(server) as in_message, Peer(server) as in_frame:
-        http.send(http_head("Content-Length: 10") + b"{")
+    with (
+        raw_http(server) as in_body,
+        raw_http(server) as before_body,
+        Peer(server) as in_message,
+        Peer(server) as in_frame,
+    ):
+        in_body.send(http_head("Content-Length: 10") + b"{")
+        before_body.send(http_head("Content-Length: 10"))
         opening = frame(HEADERS, END_HEADERS, 1, in_message.block())
         in_message.send(opening + frame(DATA, 0, 1, struct.pack(">?I", False, 10)))
         in_frame.send(opening[:5])
-        reply = http.reply()
-        assert (reply.status, words in reply.body.decode()) == (408, True)
+        for reply in in_body.reply(), before_body.reply():
+            assert (reply.status, words in reply.body.decode()) == (408, True)
         assert in_message.next(HEADERS)[3]["grpc-message"] == words
         assert in_frame.next(HEADERS) is None

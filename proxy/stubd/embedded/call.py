@@ -127,8 +127,7 @@ class Call(ClientRequest):
         if self.ended:
             return
         try:
-            self.frontend.check_open()
-            model = self.frontend.repository.find(self._name, self._version)
+            model = self.frontend.model_to_run(self._name, self._version)
             if model.decoupled and not isinstance(self, StreamingCall):
                 raise ServingError(
                     f"model '{self._name}' is decoupled, so it may give any number of responses. "

@@ -67,6 +67,7 @@ class Request:
         "extra_inputs",
         "failed",
         "flags",
+        "form",
         "from_model",
         "held_bytes",
         "holder",
@@ -97,6 +98,7 @@ class Request:
         self.may_be_on_device = False  # its inputs
         self.device_outputs: DeviceOutputs = ()
         self.trace: Any = None
+        self.form = ""  # if set, equal only where `form_of` is: it spares working that out
 
         # How it is getting on.
         self.key = _next_key()

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from operator import itemgetter
 
 from stubd.errors import ServingError
 from stubd.inference.counting import count_strings
 from stubd.inference.request import Request, Tensor
 from stubd.log import log
+from stubd.memo import Memo
 from stubd.schemas import Message, ModelConfig
 from stubd_shm.datatypes import BY_NAME, BY_NUMBER
 
 MAX_RANK = 32  # NumPy 1 has no more
 _MAX_ELEMENTS = (1 << 63) // 8 - 1  # NumPy refuses more, even in an empty array
-_REMEMBERED_SHAPES = 1024
 _MAX_UNDECLARED_INPUTS = _MAX_UNDECLARED_NAME = 256
+_LONGEST_REMEMBERED_NAMES = 4 << 10
+_DESCRIPTION = itemgetter(0, 1, 2)
 
 Shape = tuple[int, ...]
+Description = tuple[str, str, Shape]  # a tensor without its data
+# Rows, byte sizes by name (-1 for BYTES), any new shapes, and what a batch must have in common.
+_Plan = tuple[int, dict[str, int], list[Shape] | None, object]
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -71,6 +76,14 @@ def element_count(name: str, shape: Sequence[int], model_name: str) -> int:
     raise ServingError(f"input '{name}' for model '{model_name}' {problem}")
 
 
+def form_of(request: Request) -> Hashable:
+    """All that decides whether a request fits a model, apart from its data."""
+    form: tuple[object, ...] = (*request.outputs,) if request.outputs else ()
+    if len(inputs := request.inputs) == 1:
+        return form, inputs[0][:3]
+    return form, *map(_DESCRIPTION, inputs)
+
+
 class Signature:
     def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
@@ -82,58 +95,59 @@ class Signature:
         self._required = [name for name, spec in self.inputs.items() if not spec.optional]
         self._contradicted: set[str] = set()
         # All but the data follows from names, datatypes and shapes, which seldom change.
-        self._plan = lru_cache(_REMEMBERED_SHAPES)(self._make_plan)
-        self._output_shape = lru_cache(_REMEMBERED_SHAPES)(self._find_output_shape)
+        self._plans = Memo[Hashable, _Plan]()
+        self.output_shapes = Memo[Description, Shape]()  # as declared
 
     def check(self, request: Request) -> None:
         """Refuses a request that does not fit; else counts its rows and applies `reshape`."""
-        if request.outputs and not self.is_open:
-            for name in request.outputs:
-                if name not in self.outputs:
-                    raise ServingError(
-                        f"unexpected inference output '{name}' for model '{self._model}'. "
-                        f"Its outputs are {_names_text(list(self.outputs))}."
-                    )
-        inputs = request.inputs
-        request.rows, sizes, shapes, request.batch_shape = self._plan(
-            *[each[:3] for each in inputs]
-        )
-        # Of several faulty inputs, Triton names the last.
-        for tensor, size in zip(reversed(inputs), sizes):  # noqa: B905  # a keyword costs 0.2 µs
-            if len(tensor[3]) != size:
-                self._check_data(tensor, size)
+        form, inputs = request.form or form_of(request), request.inputs
+        if (plan := self._plans.get(form)) is None:
+            plan = self._make_plan(request)
+            if self._is_small(request):
+                self._plans.remember(form, plan)
+        request.rows, sizes, shapes, request.batch_shape = plan
+        for name, _, _, data in inputs:
+            if len(data) != sizes[name]:
+                for tensor in reversed(inputs):  # of several faulty inputs, Triton names the last
+                    self._check_data(tensor, sizes[tensor[0]])
+                break
         if shapes:
+            request.form = ""
             request.inputs = [
                 (name, datatype, shape, data)
                 for (name, datatype, _, data), shape in zip(inputs, shapes, strict=True)
             ]
 
-    def as_declared(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def as_declared(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         """Undoes `reshape`. An output that contradicts the config goes out as the model made it."""
-        for index, (name, datatype, shape, data) in enumerate(outputs):
-            if (declared := self._output_shape(name, datatype, shape)) is not None:
-                outputs = [
-                    *outputs[:index],
-                    (name, datatype, declared, data),
-                    *outputs[index + 1 :],
-                ]
-        return outputs
+        declared, known = [], self.output_shapes
+        for name, datatype, made, data in outputs:
+            if (shape := known.get(description := (name, datatype, made))) is None:
+                shape = known.remember(description, self._declared_shape(*description))
+            declared.append((name, datatype, shape, data))
+        return declared
 
-    def _make_plan(
-        self, *inputs: tuple[str, str, Shape]
-    ) -> tuple[int, list[int], list[Shape] | None, object]:
-        """Rows, byte sizes from the last (-1 for BYTES), any new shapes, and the batch's shape."""
+    def _make_plan(self, request: Request) -> _Plan:
+        for name in request.outputs or ():
+            if name not in self.outputs and not self.is_open:
+                raise ServingError(
+                    f"unexpected inference output '{name}' for model '{self._model}'. "
+                    f"Its outputs are {_names_text(list(self.outputs))}."
+                )
+        inputs = [tensor[:3] for tensor in request.inputs]
         self._check_names([name for name, _, _ in inputs])
-        counts = [element_count(name, shape, self._model) for name, _, shape in inputs]
+        counts = {name: element_count(name, shape, self._model) for name, _, shape in inputs}
         rows = self._count_rows(inputs)
         shapes = [self._check_input(*each) for each in inputs]
-        widths = [BY_NAME[datatype].size for _, datatype, _ in inputs]
-        sizes = [
-            count * width if width else -1 for count, width in zip(counts, widths, strict=True)
-        ]
+        widths = {name: BY_NAME[datatype].size for name, datatype, _ in inputs}
+        sizes = {name: counts[name] * width if width else -1 for name, width in widths.items()}
         reshaped = shapes != [shape for _, _, shape in inputs]
         batch_shape = frozenset((name, datatype, shape[1:]) for name, datatype, shape in inputs)
-        return rows, sizes[::-1], shapes if reshaped else None, batch_shape
+        return rows, sizes, shapes if reshaped else None, batch_shape
+
+    def _is_small(self, request: Request) -> bool:
+        """A request may name an output many times over, and an open model's by any name."""
+        return sum(len(name) + 1 for name in request.outputs or ()) <= _LONGEST_REMEMBERED_NAMES
 
     def _check_names(self, names: list[str]) -> None:
         given: set[str] = set()
@@ -176,7 +190,7 @@ class Signature:
                 f"Got input(s) {_names_text(names[:100])}, but {advice}"
             )
 
-    def _count_rows(self, inputs: Sequence[tuple[str, str, Shape]]) -> int:
+    def _count_rows(self, inputs: Sequence[Description]) -> int:
         if not self.max_rows or not inputs:
             return 1
         first, _, first_shape = inputs[0]
@@ -230,6 +244,8 @@ class Signature:
 
     def _check_data(self, tensor: Tensor, size: int) -> None:
         name, datatype, shape, data = tensor
+        if len(data) == size:
+            return
         subject = f"input '{name}' for model '{self._model}'"
         if size >= 0:
             raise ServingError(
@@ -251,11 +267,10 @@ class Signature:
                 f"expecting {expected} (got {found} in all)"
             )
 
-    def _find_output_shape(self, name: str, datatype: str, shape: Shape) -> Shape | None:
-        """The shape to report instead, if any."""
+    def _declared_shape(self, name: str, datatype: str, shape: Shape) -> Shape:
         spec = self.outputs.get(name)
         if spec is None:
-            return None
+            return shape
         expected = spec.shape if spec.reshape is None else spec.reshape
         if (
             datatype != spec.datatype or not fits(shape, expected)
@@ -267,9 +282,9 @@ class Signature:
                 f"{shape_text(expected)}. Clients get what the model made."
             )
         if spec.reshape is None:
-            return None
+            return shape
         declared = _converted(shape, spec.reshape, spec.shape)
-        return declared if math.prod(declared) == math.prod(shape) else None
+        return declared if math.prod(declared) == math.prod(shape) else shape
 
 
 def unknown_datatype(name: str, datatype: object, model_name: str) -> ServingError:

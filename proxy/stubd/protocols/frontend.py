@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from stubd.errors import ServingError, StillLoading
+from stubd.inference.model import Model
 from stubd.inference.request import Parameters
 from stubd.log import log
 from stubd.protocols.compression import Declared, inflate
@@ -63,12 +64,13 @@ class Frontend:
             return f"the server is near its limit of {most} file descriptors (ulimit -n)"
         return None
 
-    def check_open(self) -> None:
+    def model_to_run(self, name: str, version: str) -> Model:
         if self.repository.stopping:
             raise ServingError("the server is shutting down", Code.UNAVAILABLE)
         # Answers count too, and cannot be refused: small requests must not pile up more of them.
         if self.bytes_in_flight > self.settings.max_bytes_in_flight:
             self.check_room(0)
+        return self.repository.find(name, version)
 
     def check_room(self, size: int) -> None:
         if self.bytes_in_flight + size > self.settings.max_bytes_in_flight:

@@ -16,7 +16,7 @@ from stubd.log import log
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
-from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.connection import HttpConnection, Router
 
 _BACKLOG = 4096
 _SECONDS_TO_FLUSH = 2.0
@@ -38,7 +38,7 @@ class Listeners:
     async def open(self) -> None:
         frontend, settings = self._frontend, self._frontend.settings
         if settings.allow_http:
-            api = partial(HttpConnection, frontend, routes.find_api_route)
+            api = partial(HttpConnection, frontend, Router(routes.find_api_route))
             await self._listen("http", api, settings.reuse_http_port, self._tls("http", "http/1.1"))
             if settings.http_unix_socket is not None:
                 await self._listen_unix(api, settings.http_unix_socket)
@@ -46,7 +46,7 @@ class Listeners:
             rpc = partial(GrpcConnection, frontend)
             await self._listen("grpc", rpc, settings.reuse_grpc_port, self._tls("grpc", "h2"))
         if settings.allow_metrics:
-            metrics = partial(HttpConnection, frontend, routes.find_metrics_route)
+            metrics = partial(HttpConnection, frontend, Router(routes.find_metrics_route))
             await self._listen("metrics", metrics, False, None)
 
         for name, url in self.urls.items():

@@ -6,28 +6,51 @@ quarter of the proxy's work on a small one, so what it gave is remembered under 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from stubd.inference.signature import form_of
+from stubd.memo import Memo
 
 if TYPE_CHECKING:
     from stubd.protocols.client_request import ClientRequest
 
 LONGEST_KEY_BYTES = 4 << 10
-_MOST_PRECEDENTS = 1024
+
+
+class Precedents(Memo[bytes, "Precedent | None"]):
+    __slots__ = ()
+
+    def is_worth_one(self, key: bytes, request: ClientRequest) -> bool:
+        """From the second of its kind on: making one costs half as much as decoding does."""
+        if request.places is not None or request.trace is not None:
+            return False  # regions come and go, and a trace belongs to one request
+        if not (was_seen := key in self):
+            self.remember(key, None)
+        return was_seen
 
 
 class Precedent:
-    __slots__ = ("_settings", "_tensors", "size", "spans")
+    __slots__ = ("_tensors", "_terms", "extent", "model")
 
-    def __init__(self, request: ClientRequest) -> None:
-        self._tensors = [tensor[:3] for tensor in request.inputs]
-        self.spans: list[slice] = []  # of the tensors, if they lie end to end
-        self.size = 0
-        for tensor in request.inputs:
-            self.spans.append(slice(self.size, self.size + len(tensor[3])))
-            self.size += len(tensor[3])
+    def __init__(
+        self,
+        request: ClientRequest,
+        places: Iterable[int | slice],
+        extent: int,
+        model: tuple[str, str] = ("", ""),
+    ) -> None:
+        """A repeat's data must have the length `extent`; `places` has each input's subscript in it.
+
+        `model` is the name and version, where those are part of what was decoded.
+        """
+        self.extent, self.model = extent, model
+        pairs = zip(request.inputs, places, strict=True)
+        self._tensors = [(*tensor[:3], place) for tensor, place in pairs]
+        request.form = repr(form_of(request))  # a string keeps its hash
         # Requests share these, so nothing may change one in place.
-        self._settings = (
+        self._terms = (
+            request.form,
             request.parameters,
             request.correlation_id,
             request.flags,
@@ -40,9 +63,12 @@ class Precedent:
             request.wants_empty_final,
         )
 
-    def repeat(self, request: ClientRequest, data: Sequence[bytes | memoryview]) -> None:
-        request.inputs = [(*tensor, each) for tensor, each in zip(self._tensors, data)]  # noqa: B905
+    def repeat(self, request: ClientRequest, data: Any) -> None:
+        request.inputs = inputs = []
+        for name, datatype, shape, place in self._tensors:
+            inputs.append((name, datatype, shape, data[place]))
         (
+            request.form,
             request.parameters,
             request.correlation_id,
             request.flags,
@@ -53,13 +79,4 @@ class Precedent:
             request.binary,
             request.binary_by_default,
             request.wants_empty_final,
-        ) = self._settings
-
-
-class Precedents(dict[bytes, Precedent]):
-    def remember(self, key: bytes, request: ClientRequest) -> None:
-        """Only for a request whose tensors all came as bytes beside the key."""
-        if len(key) <= LONGEST_KEY_BYTES and request.places is None and request.trace is None:
-            if len(self) == _MOST_PRECEDENTS:
-                self.clear()
-            self[key] = Precedent(request)
+        ) = self._terms

@@ -37,8 +37,8 @@ class Batcher(ABC):
     def expire(self, now_ns: int) -> list[Ending]: ...
 
     @abstractmethod
-    def next_due_ns(self, now_ns: int) -> int | None:
-        """When `expire` or `take` may give something that it does not give now."""
+    def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
+        """When `expire`, or `take` if a seat `can_take`, may give what it does not give now."""
 
     @abstractmethod
     def waiting(self) -> list[Request]: ...
@@ -72,15 +72,12 @@ class Batcher(ABC):
         return []
 
 
-class ShapeRule:
-    """Which requests may share a batch: those with the same inputs in the same shapes."""
+def ragged_inputs(config: ModelConfig) -> frozenset[str]:
+    return frozenset(tensor.name for tensor in config.input if tensor.allow_ragged_batch)
 
-    def __init__(self, config: ModelConfig) -> None:
-        self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
 
-    def apply(self, request: Request) -> None:
-        if self._ragged:
-            request.batch_shape = frozenset(
-                (name, None if name in self._ragged else shape[1:])
-                for name, _, shape, _ in request.inputs
-            )
+def ragged_shape(request: Request, ragged: frozenset[str]) -> object:
+    """Requests share a batch if they have the same inputs, in the same shapes but for these."""
+    return frozenset(
+        (name, None if name in ragged else shape[1:]) for name, _, shape, _ in request.inputs
+    )

@@ -63,6 +63,7 @@ class Dispatcher:
             batches = config.HasField("dynamic_batching")
             self.batcher = DynamicBatcher(config, settings if batches else None)
         self._ordering = Ordering() if settings.preserve_ordering else None
+        self._prepares = self._has_batch_inputs or settings.preserve_ordering
         self._has_timers = self._has_sequences or config.HasField("dynamic_batching")
 
     @property
@@ -197,8 +198,8 @@ class Dispatcher:
         now_ns = monotonic_ns()
         batcher, seats, detained = self.batcher, self._seats, self._quarantine.waiting
         refused: list[Seat] = []
-        if self._has_timers:
-            self._end(batcher.expire(now_ns))
+        if self._has_timers and (endings := batcher.expire(now_ns)):
+            self._end(endings)
         if detained:
             self._release_cleared()
         # Idle stubs first. Only then are batches staged behind running ones.
@@ -219,22 +220,26 @@ class Dispatcher:
                 if not batch:
                     continue
                 if seat.claim is None or self._acquire(seat.claim):
-                    self._start(stub, batch)
+                    if self._prepares:
+                        self._prepare(batch)
+                    stub.start(batch)
                     misses = 0
                 else:
                     self._put_back(batch)
                     refused.append(seat)
+        can_take = False  # a busy stub will wake us, and a timer costs as much as a small request
         for seat in seats:
-            if seat.stub is not None:
-                seat.stub.flush()
+            if (stub := seat.stub) is not None:
+                stub.flush()
+                can_take = can_take or len(stub.batches) < stub.slots
             if seat.claim is not None and seat not in refused:
                 self._limiter.withdraw(seat.claim)
-        if self._has_timers and (due_ns := batcher.next_due_ns(now_ns)) is not None:
+        if self._has_timers and (due_ns := batcher.next_due_ns(now_ns, can_take)) is not None:
             self._alarm.set_by(due_ns)
         if detained and self._quarantine.next_turn_ns > now_ns:
             self._alarm.set_by(self._quarantine.next_turn_ns)
 
-    def _start(self, stub: Stub, batch: list[Request]) -> None:
+    def _prepare(self, batch: list[Request]) -> None:
         if self._has_batch_inputs:
             tensors = batch_inputs(self._model.config, batch)
             for request in batch:
@@ -242,7 +247,6 @@ class Dispatcher:
                 request.extra_inputs = [*(controls or ()), *tensors]
         if self._ordering is not None:
             self._ordering.enlist(batch)
-        stub.start(batch)
 
     def _acquire(self, claim: Claim) -> bool:
         # A call may wait behind other requests, which must then be able to run too.

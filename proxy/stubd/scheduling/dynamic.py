@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stubd.errors import Rejection
 from stubd.inference.request import Request
 from stubd.log import log
-from stubd.scheduling.batcher import Batcher, Ending, ShapeRule
+from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shape
 from stubd.scheduling.queue import RequestQueue
 from stubd.schemas import Message, ModelConfig
 from stubd_shm.codes import Code
@@ -22,7 +22,7 @@ class DynamicBatcher(Batcher):
         self._max_rows: int = config.max_batch_size if settings is not None else 0
         settings = config.dynamic_batching if settings is None else settings
         self._queue = RequestQueue(settings)
-        self._shapes = ShapeRule(config)
+        self._ragged = ragged_inputs(config)
         self._preferred = frozenset(settings.preferred_batch_size or [self._max_rows])
         self._smallest, self._largest = min(self._preferred), max(self._preferred)
         self._delay_ns: int = settings.max_queue_delay_microseconds * 1000
@@ -36,7 +36,8 @@ class DynamicBatcher(Batcher):
         self._queue.add(request)
         self.size += 1
         if self._max_rows:
-            self._shapes.apply(request)
+            if self._ragged:
+                request.batch_shape = ragged_shape(request, self._ragged)
             self._count(request)
 
     def take(self, seat: int, now_ns: int, full_only: bool) -> list[Request]:
@@ -46,10 +47,11 @@ class DynamicBatcher(Batcher):
             self.size -= 1
             return [self._queue.pop_first()]
         batch = self._form(now_ns, full_only)
-        for request in batch:
-            self._queue.remove(request)
-            self._rows -= request.rows
-        self.size -= len(batch)
+        if batch:
+            self._queue.remove_first(batch)
+            self.size -= len(batch)
+            for request in batch if self.size else ():  # `_count` starts afresh from empty
+                self._rows -= request.rows
         return batch
 
     def put_back(self, batch: Sequence[Request]) -> None:
@@ -74,22 +76,23 @@ class DynamicBatcher(Batcher):
         message = f"Request timeout expired in the queue of model '{self._model}'"
         return [(request, Rejection(message, Code.UNAVAILABLE)) for request in late]
 
-    def next_due_ns(self, now_ns: int) -> int | None:
+    def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
         if not self.size:
             return None
         due_ns = self._queue.next_deadline_ns()
-        if self._delay_ns and (delayed_ns := self._queue.oldest_ns() + self._delay_ns) > now_ns:
-            return min(delayed_ns, due_ns or delayed_ns)
-        return due_ns
+        delayed_ns = can_take and self._delay_ns and self._queue.oldest_ns() + self._delay_ns
+        return min(delayed_ns, due_ns or delayed_ns) if delayed_ns > now_ns else due_ns
 
     def waiting(self) -> list[Request]:
         return list(self._queue)
 
     def _count(self, request: Request) -> None:
         if self.size == 1:
-            self._rows, self._shape, self._mixed = 0, request.batch_shape, False
-        self._rows += request.rows
-        self._mixed = self._mixed or request.batch_shape != self._shape
+            self._rows, self._shape, self._mixed = request.rows, request.batch_shape, False
+        else:
+            self._rows += request.rows
+            if request.batch_shape is not self._shape and request.batch_shape != self._shape:
+                self._mixed = True
 
     def _form(self, now_ns: int, full_only: bool) -> list[Request]:
         overdue = self._delay_ns and now_ns >= self._queue.oldest_ns() + self._delay_ns
@@ -97,6 +100,9 @@ class DynamicBatcher(Batcher):
         enough_rows = self._largest if full_only else self._smallest
         if not may_be_partial and not self._mixed and self._rows < enough_rows:
             return []
+        if not self._mixed and self._rows <= self._smallest:  # so there is nothing to choose
+            self._note_lone_batch(False, self.size > 1)
+            return list(self._queue)
         batch: list[Request] = []
         rows = best = 0  # `best` counts the requests of the best preferred batch so far
         closed = differs = False

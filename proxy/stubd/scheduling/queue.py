@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from stubd.errors import Rejection
@@ -43,28 +43,31 @@ class RequestQueue:
         self._order: list[tuple[int, _Level]] = []  # highest priority first
         self._deadlines: list[tuple[int, int, int]] = []  # heap of (when, key, priority)
         self._expired_until_ns = 0
-        self._level(self._default)
+        self._usual = self._level(self._default)
         self.size = 0
 
     def add(self, request: Request) -> None:
-        if not 0 < request.priority <= self._lowest:
-            request.priority = self._default
-        level = self._levels.get(request.priority) or self._level(request.priority)
+        if 0 < request.priority <= self._lowest:
+            level = self._level(request.priority)
+        else:
+            level, request.priority = self._usual, self._default
         if level.limit and len(level.punctual) + len(level.delayed) >= level.limit:
             raise Rejection(f"Exceeds maximum queue size of {level.limit}", Code.UNAVAILABLE)
-        self._enter(level, request)
+        level.punctual[request.key] = request
+        self.size += 1
+        if level.timeout_us or request.timeout_us:
+            self._set_deadline(level, request)
 
     def add_first(self, request: Request) -> None:
         level = self._level(request.priority)
         timeout_ns = level.timeout_ns(request) if level.delays else 0
-        if timeout_ns and request.received_ns + timeout_ns <= self._expired_until_ns:
-            lane = level.delayed
-            lane[request.key] = request
-            self.size += 1
-        else:
-            lane = level.punctual
-            self._enter(level, request)
+        is_delayed = timeout_ns and request.received_ns + timeout_ns <= self._expired_until_ns
+        lane = level.delayed if is_delayed else level.punctual
+        lane[request.key] = request
         lane.move_to_end(request.key, last=False)
+        self.size += 1
+        if not is_delayed:
+            self._set_deadline(level, request)
 
     def remove(self, request: Request) -> bool:
         level = self._levels.get(request.priority)
@@ -79,18 +82,28 @@ class RequestQueue:
         return True
 
     def pop_first(self) -> Request:
-        if len(self._order) == 1 and (lane := self._order[0][1].punctual):
+        if len(lane := self._usual.punctual) == self.size:
             self.size -= 1
             return lane.popitem(False)[1]
         self.remove(first := next(iter(self)))
         return first
 
+    def remove_first(self, requests: Sequence[Request]) -> None:
+        if len(lane := self._usual.punctual) == self.size == len(requests):
+            lane.clear()
+            self.size = 0
+        else:
+            for _ in requests:
+                self.pop_first()
+
     def __iter__(self) -> Iterator[Request]:
-        if len(self._order) == 1 and not (level := self._order[0][1]).delayed:
-            return iter(level.punctual.values())
+        if len(lane := self._usual.punctual) == self.size:
+            return iter(lane.values())
         return chain.from_iterable(self._lanes())
 
     def oldest_ns(self) -> int:
+        if len(self._usual.punctual) == self.size:
+            return next(iter(self)).received_ns
         return min(next(iter(lane)).received_ns for lane in self._lanes())
 
     def next_deadline_ns(self) -> int | None:
@@ -124,10 +137,8 @@ class RequestQueue:
             insort(self._order, (priority, self._levels[priority]))
         return self._levels[priority]
 
-    def _enter(self, level: _Level, request: Request) -> None:
-        level.punctual[request.key] = request
-        self.size += 1
-        if (level.timeout_us or request.timeout_us) and (timeout_ns := level.timeout_ns(request)):
+    def _set_deadline(self, level: _Level, request: Request) -> None:
+        if timeout_ns := level.timeout_ns(request):
             if len(self._deadlines) > 2 * self.size + 64:
                 self._forget_stale_deadlines()
             deadline = request.received_ns + timeout_ns, request.key, request.priority

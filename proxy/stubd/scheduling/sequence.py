@@ -65,7 +65,7 @@ class SequenceBatcher(Batcher):
         `wake` is called when a response has left something for `expire` to do.
         """
         self._wake = wake
-        self._config = config
+        self._config, self._name = config, config.name
         self._settings = settings = config.sequence_batching
         self._abandoned = abandoned
         self._controls = Controls(config)
@@ -96,16 +96,20 @@ class SequenceBatcher(Batcher):
 
     def take(self, seat: int, now_ns: int, full_only: bool) -> list[Request]:
         batch = self._seats[seat].lane.take(seat, now_ns, full_only)
+        initial, controls_of = self._initial_states, self._controls.of
         for request in batch:
-            state = self._initial_states
+            request.extra_inputs = controls = controls_of(request)
             if sequence := self._sequences.get(request.correlation_id):
                 sequence.running = sequence.queue.popleft()
-                sequence.owed = 2 if state else 1
+                sequence.owed = 2 if initial else 1
                 self.size -= 1
-                if request.flags & SEQUENCE_START:
-                    sequence.state = dict(state)
-                state = sequence.state
-            request.extra_inputs = [*self._controls.of(request), *state.values()]
+            if initial:
+                if sequence and request.flags & SEQUENCE_START:
+                    sequence.state = dict(initial)
+                request.extra_inputs = [
+                    *controls,
+                    *(sequence.state if sequence else initial).values(),
+                ]
         return batch
 
     def put_back(self, batch: Sequence[Request]) -> None:
@@ -127,7 +131,7 @@ class SequenceBatcher(Batcher):
                     self._settle(sequence)
             elif request.key in again and self._iterative:
                 self._turn_away(request)
-        return [] if self._iterative else super().finish(batch, again, now_ns)
+        return super().finish(batch, again, now_ns) if again and not self._iterative else []
 
     def withdraw(self, request: Request) -> list[Ending]:
         sequence = self._sequences.get(request.correlation_id)
@@ -157,13 +161,16 @@ class SequenceBatcher(Batcher):
         endings, self._endings = self._endings, []
         return endings
 
-    def next_due_ns(self, now_ns: int) -> int | None:
+    def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
         if self._endings:
             return now_ns
-        times = [seat.lane.next_due_ns(now_ns) for seat in self._seats.values()]
+        soonest_ns = None
         if self._idle_since:
-            times.append(next(iter(self._idle_since.values())) + self._idle_ns)
-        return min(filter(None, times), default=None)
+            soonest_ns = next(iter(self._idle_since.values())) + self._idle_ns
+        for seat in self._seats.values() if can_take and self.size else ():
+            if due_ns := seat.lane.next_due_ns(now_ns):
+                soonest_ns = min(due_ns, soonest_ns or due_ns)
+        return soonest_ns
 
     def waiting(self) -> list[Request]:
         return [request for sequence in self._sequences.values() for request in sequence.queue]
@@ -207,7 +214,7 @@ class SequenceBatcher(Batcher):
             sequence.seat.lane.add(request, self._now_ns)
 
     def _sequence_for(self, request: Request) -> _Sequence:
-        model, correlation_id = self._config.name, request.correlation_id
+        model, correlation_id = self._name, request.correlation_id
         if request.rows != 1:
             raise ServingError(
                 f"inference request to model '{model}' must specify batch-size 1 due to "
@@ -218,7 +225,8 @@ class SequenceBatcher(Batcher):
                 f"inference request to model '{model}' must specify a non-zero or non-empty "
                 "correlation ID"
             )
-        self._controls.check(correlation_id)
+        if self._controls.id_inputs:
+            self._controls.check(correlation_id)
         sequence = self._sequences.get(correlation_id)
         if request.flags & SEQUENCE_START:
             self._why_ended.pop(correlation_id, None)
@@ -284,7 +292,7 @@ class SequenceBatcher(Batcher):
 
     def _ended(self, correlation_id: int | str, reason: str, code: Code) -> ServingError:
         return ServingError(
-            f"sequence {correlation_id} of model '{self._config.name}' ended because {reason}", code
+            f"sequence {correlation_id} of model '{self._name}' ended because {reason}", code
         )
 
     def _settle(self, sequence: _Sequence) -> None:

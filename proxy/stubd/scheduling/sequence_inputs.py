@@ -13,7 +13,8 @@ from stubd_shm.datatypes import BY_NUMBER
 from stubd_shm.strings import count_strings
 
 _Control = config_pb.ModelSequenceBatching.Control
-_READY = 4  # beside the two flags of a request
+_FLAGS = SEQUENCE_START | SEQUENCE_END
+_READY = 4  # beside those
 _BITS = {
     _Control.CONTROL_SEQUENCE_START: SEQUENCE_START,
     _Control.CONTROL_SEQUENCE_END: SEQUENCE_END,
@@ -25,12 +26,12 @@ class Controls:
     def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
         self._shape = (1, 1) if config.max_batch_size else (1,)
-        self._id_inputs: list[tuple[str, str]] = []
+        self.id_inputs: list[tuple[str, str]] = []
         switches: list[tuple[int, list[Tensor]]] = []
         for control_input in config.sequence_batching.control_input:
             for control in control_input.control:
                 if control.kind == _Control.CONTROL_SEQUENCE_CORRID:
-                    self._id_inputs.append((control_input.name, BY_NUMBER[control.data_type].name))
+                    self.id_inputs.append((control_input.name, BY_NUMBER[control.data_type].name))
                 else:
                     switches.append(
                         (_BITS[control.kind], self._off_on(control_input.name, control))
@@ -38,7 +39,7 @@ class Controls:
         self._by_bits = [[pair[bool(bits & bit)] for bit, pair in switches] for bits in range(8)]
 
     def check(self, correlation_id: int | str) -> None:
-        for name, datatype in self._id_inputs:
+        for name, datatype in self.id_inputs:
             bits = 0 if datatype == "BYTES" else int(datatype[-2:]) - datatype.startswith("I")
             if bits and (isinstance(correlation_id, str) or correlation_id >> bits):
                 raise ServingError(
@@ -47,16 +48,16 @@ class Controls:
                 )
 
     def of(self, request: Request) -> list[Tensor]:
-        """A request with no id is a filler."""
+        """A request with no id is a filler. Requests may share the list."""
         key = request.correlation_id
-        switches = self._by_bits[
-            request.flags & (SEQUENCE_START | SEQUENCE_END) | bool(key) * _READY
-        ]
+        switches = self._by_bits[request.flags & _FLAGS | (_READY if key else 0)]
+        if not self.id_inputs:
+            return switches
         return switches + [
             from_values(name, datatype, self._shape, [key])
             if key
             else zeros(name, datatype, self._shape)
-            for name, datatype in self._id_inputs
+            for name, datatype in self.id_inputs
         ]
 
     def _off_on(self, name: str, control: Message) -> list[Tensor]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stubd.inference.request import Request, Response
+from stubd.inference.request import Request, Response, Tensor
 from stubd.inference.tensors import zeros
-from stubd.scheduling.batcher import Batcher, Ending, ShapeRule
+from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shape
 from stubd.schemas import ModelConfig
 
 
@@ -15,9 +15,9 @@ class Filler(Request):
 
     __slots__ = ()
 
-    def __init__(self, like: Request, now_ns: int) -> None:
+    def __init__(self, inputs: list[Tensor], now_ns: int) -> None:
         super().__init__()
-        self.inputs = [zeros(*tensor[:3]) for tensor in like.inputs]
+        self.inputs = inputs
         self.received_ns = now_ns
 
     def deliver(self, response: Response) -> None:
@@ -28,19 +28,20 @@ class SlotBatcher(Batcher):
     def __init__(self, config: ModelConfig, slot_of: Callable[[Request], int]) -> None:
         direct = config.sequence_batching.direct
         self._slot_of = slot_of
-        self._shapes = ShapeRule(config)
+        self._ragged = ragged_inputs(config)
         self._delay_ns: int = direct.max_queue_delay_microseconds * 1000
         self._slots: int = max(config.max_batch_size, 1)
         self._worth_running: float = direct.minimum_slot_utilization * self._slots
         self._ready: dict[int, Request] = {}  # by key
 
     def add(self, request: Request, now_ns: int) -> None:
-        self._shapes.apply(request)
+        if self._ragged:
+            request.batch_shape = ragged_shape(request, self._ragged)
         self._ready[request.key] = request
         self.size += 1
 
     def take(self, seat: int, now_ns: int, full_only: bool) -> list[Request]:
-        if not self._ready:
+        if self.size < (self._slots if full_only else 1):
             return []
         oldest = self._oldest()
         by_slot = {
@@ -54,7 +55,9 @@ class SlotBatcher(Batcher):
         for request in by_slot.values():
             del self._ready[request.key]
         self.size = len(self._ready)
-        return [by_slot.get(slot) or Filler(oldest, now_ns) for slot in range(max(by_slot) + 1)]
+        slots = range(max(by_slot) + 1)
+        blanks = [zeros(*each[:3]) for each in oldest.inputs] if len(slots) > len(by_slot) else []
+        return [by_slot.get(slot) or Filler(blanks, now_ns) for slot in slots]
 
     def put_back(self, batch: Sequence[Request]) -> None:
         self._ready.update((request.key, request) for request in batch)
@@ -68,8 +71,8 @@ class SlotBatcher(Batcher):
     def expire(self, now_ns: int) -> list[Ending]:
         return []
 
-    def next_due_ns(self, now_ns: int) -> int | None:
-        if not self._ready or not self._delay_ns:
+    def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
+        if not (can_take and self._ready and self._delay_ns):
             return None
         due_ns = self._oldest().received_ns + self._delay_ns
         return due_ns if due_ns > now_ns else None

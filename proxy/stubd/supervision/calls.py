@@ -95,7 +95,7 @@ class Calls:
                 (
                     messages.CALL_RESPONSE,
                     call.number,
-                    outputs and self._link.lend(outputs, self._gpu.pools),
+                    outputs and self._link.lend(outputs),
                     error and (error.message, int(error.code)),
                     response.parameters,
                     response.final,

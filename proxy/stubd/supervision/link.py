@@ -77,12 +77,9 @@ class Link:
             self._stop_listening()
             self._on_garbage()
 
-    def lend(self, tensors: Sequence[Tensor], may_be_on_device: object) -> Sequence[Any]:
+    def lend(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
         """Tensors as a message has them. The caller must not let anybody else see their blocks."""
-        for tensor in tensors:
-            if may_be_on_device or len(tensor[3]) > INLINE_BYTES:
-                return [(*each[:3], self._lend_data(each[3])) for each in tensors]
-        return tensors
+        return [(name, kind, shape, self._lend_data(data)) for name, kind, shape, data in tensors]
 
     def lend_device(self, data: DeviceData) -> tuple[int, int, int, bytes]:
         arena = data.allocation
@@ -105,17 +102,14 @@ class Link:
 
         It raises ServingError if the stub could not send one of them, having taken the others.
         """
-        for record in records:
-            if type(record[3]) is not bytes:
-                tensors = [
-                    (name, datatype, shape, self._adopt_data(data, adopted))
-                    for name, datatype, shape, data in records
-                ]
-                for name, _, _, data in records:
-                    if type(data) is str:
-                        raise ServingError(f"cannot send tensor '{name}': {data}", Code.UNAVAILABLE)
-                return tensors
-        return records
+        tensors = [
+            (name, datatype, shape, self._adopt_data(data, adopted))
+            for name, datatype, shape, data in records
+        ]
+        for name, _, _, data in records:
+            if type(data) is str:
+                raise ServingError(f"cannot send tensor '{name}': {data}", Code.UNAVAILABLE)
+        return tensors
 
     def close(self) -> None:
         """Call it only once the other process is dead: its memory is reused from here on."""

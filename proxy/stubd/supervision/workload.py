@@ -19,6 +19,7 @@ from stubd.supervision.link import Adopted, Link, Message
 from stubd.supervision.pacing import Pacing
 from stubd_shm import messages
 from stubd_shm.codes import Code
+from stubd_shm.messages import INLINE_BYTES
 from stubd_shm.ring import take_count
 from stubd_shm.spinning import SPIN_NS
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 # the stub never waits for the proxy. If the running one turns out slow, they are recalled.
 _STAGED_NS = 1_000_000
 _MOST_STAGED = 64
+_QUICK_NS = _STAGED_NS // _MOST_STAGED
 _RECALL_SECONDS = 0.02
 
 
@@ -58,7 +60,7 @@ class Workload(ABC):
         link.handlers |= {
             messages.DONE: self._on_done,
             messages.SKIPPED: self._on_skipped,
-            messages.RESPONSE: lambda message: self._respond(message[1:], {}),
+            messages.RESPONSE: lambda message: self._respond([message[1:]]),
             messages.NEED_CREDIT: self._on_need_credit,
         }
 
@@ -80,16 +82,21 @@ class Workload(ABC):
 
     def start(self, batch: Sequence[Request]) -> None:
         """Sends a batch with the next `flush`."""
-        records, lend = [], self.link.lend
+        records = []
         for request in batch:
             request.holder = self
             self.open[request.key] = request
-            inputs, extras = request.inputs, None
+            inputs: Sequence[Any] = request.inputs
             if request.extra_inputs:
                 inputs = [*inputs, *request.extra_inputs]
+            for tensor in inputs:
+                if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
+                    inputs = self.link.lend(inputs)
+                    break
+            extras = None
             if (
-                request.parameters
-                or request.correlation_id
+                request.correlation_id
+                or request.parameters
                 or request.timeout_us
                 or request.trace
                 or request.flags
@@ -102,9 +109,8 @@ class Workload(ABC):
                     request.parameters,
                     trace,
                 )
-            lent = lend(inputs, request.may_be_on_device)
             records.append(
-                (request.key, request.id, lent, request.outputs, extras, request.device_outputs)
+                (request.key, request.id, inputs, request.outputs, extras, request.device_outputs)
             )
         key = batch[0].key
         self.batches[key] = batch, records
@@ -200,32 +206,35 @@ class Workload(ABC):
         self.has_worked = True
         took_ns, before_ns = times[3] - times[0], self._batch_ns
         self._batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
-        if not (took_ns < _STAGED_NS // _MOST_STAGED and self.depth > _MOST_STAGED):
+        if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
             self._recount_room()
         for request_key in again:
             if (request := self.open.pop(request_key, None)) and request.ended:
                 self.link.send((messages.FORGET, request_key))
         if self._dispatcher is not None and self.seat is not None:
             self._dispatcher.batch_done(self.seat, batch, again, times)
-        adopted: Adopted = {}
-        for response in responses:
-            self._respond(response, adopted)
+        self._respond(responses)
 
-    def _respond(self, fields: Message, adopted: Adopted) -> None:
-        key, outputs, error, parameters, final = fields
-        if outputs:
-            try:
-                outputs = self.model.signature.as_declared(self.link.adopt(outputs, adopted))
-            except ServingError as unsent:
-                outputs, error = None, (unsent.message, unsent.code)
-        request = self.open.pop(key, None) if final else self.open.get(key)
-        if request is None:
-            return
-        if not request.ended:
-            failure = error and ModelError(error[0], Code(error[1]))
-            request.respond(Response(outputs, failure, parameters, final))
-        elif final:
-            self.link.send((messages.FORGET, key))
+    def _respond(self, responses: Sequence[Message]) -> None:
+        signature = self.model.signature
+        declared_shapes = signature.output_shapes
+        adopted: Adopted = {}
+        for key, outputs, error, parameters, final in responses:
+            for name, datatype, shape, data in outputs or ():
+                if type(data) is not bytes or declared_shapes.get((name, datatype, shape)) != shape:
+                    try:
+                        outputs = signature.as_declared(self.link.adopt(outputs, adopted))
+                    except ServingError as unsent:
+                        outputs, error = None, (unsent.message, unsent.code)
+                    break
+            request = self.open.pop(key, None) if final else self.open.get(key)
+            if request is None:
+                continue
+            if not request.ended:
+                failure = error and ModelError(error[0], Code(error[1]))
+                request.respond(Response(outputs, failure, parameters, final))
+            elif final:
+                self.link.send((messages.FORGET, key))
 
     def _on_skipped(self, _message: Message) -> None:
         self._skips_owed -= 1

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from stubd.errors import ServingError
-from stubd.protocols.grpc.messages import declared_size, parse, response_parts
-from stubd.protocols.grpc.wire import first_tensor_offset, split_request, varint
+from stubd.protocols.grpc.messages import declared_size, is_bare_request, parse, response_parts
+from stubd.protocols.grpc.wire import first_tensor_offset, guess_parts, split_request, varint
 from tests.support.wire import MIRROR, http_head, raw_http
 
 Request = service_pb2.ModelInferRequest
@@ -74,6 +74,33 @@ def test_walking_the_fields_gives_what_protobuf_gives(seed):
         assert message == expected, data
         accepted += 1
     assert 500 < accepted < 2500
+
+
+def colon_laden_request(rng):
+    """The byte that begins a raw tensor is a colon, and here so is much else."""
+
+    def text():
+        return "".join(rng.choices(":\0\1\2x", k=rng.choice([0, 1, 3, 58, 130])))
+
+    request = Request(model_name=text(), model_version=rng.choice(["", text()]), id=text())
+    for _ in range(rng.randint(0, 3)):
+        request.inputs.add(name=text(), datatype="UINT8", shape=[rng.choice([1, 58])])
+        request.raw_input_contents.append(text().encode())
+    return request.SerializeToString()
+
+
+@pytest.mark.parametrize("view", [bytes, memoryview])
+def test_a_guess_whose_other_fields_parse_is_what_protobuf_reads(view):
+    rng, right = random.Random(7), 0
+    for _ in range(4000):
+        data = damaged(rng, colon_laden_request(rng) + rng.choice([b"", b"", random_field(rng)]))
+        if (guess := guess_parts(view(data), 4096)) and is_bare_request(guess[0]):
+            message = Request.FromString(guess[0])
+            message.id = guess[1]
+            message.raw_input_contents.extend(map(bytes, guess[2]))
+            assert message == Request.FromString(data), data
+            right += 1
+    assert right > 300
 
 
 def test_any_start_of_a_message_can_be_sized_up():

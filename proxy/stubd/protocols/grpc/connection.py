@@ -10,7 +10,19 @@ from typing import cast
 from stubd.errors import ServingError
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
-from stubd.protocols.grpc.frames import DATA, END_STREAM, HEADER, HEADERS, Http2Error, frame
+from stubd.protocols.grpc.frames import (
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    HEADER,
+    HEADERS,
+    LOW_31_BITS,
+    PADDED,
+    U32,
+    WINDOW_UPDATE,
+    Http2Error,
+    frame,
+)
 from stubd.protocols.grpc.header_blocks import MAX_HEADER_BYTES, BlockDecoder, Headers
 from stubd.protocols.grpc.methods import Metadata
 from stubd.protocols.grpc.outflow import Outflow, Stream
@@ -23,6 +35,9 @@ _FREE_STREAMS = 100  # of a connection; any more count against the bytes in flig
 _STREAM_BYTES = INLINE_BYTES + (2 << 10)  # the buffer for a small message, and its objects
 _FIELD_BYTES = 128
 _WINDOW_BYTES = 1 << 30  # what is in flight is limited by the frontend, not by flow control
+_HALF_WINDOW_BYTES = _WINDOW_BYTES // 2
+_HEADER_BYTES = HEADER.size
+_WHOLE_WINDOW_UPDATE = U32.size << 8 | WINDOW_UPDATE  # its length and type
 _MOST_UNREAD_REPLIES = 20_000  # frames queued for a peer that asks and asks but does not read
 _DIRECT_BYTES = 32 << 10  # at least this much of a frame is read straight into its message
 _JOINED_BYTES = 64 << 10
@@ -35,7 +50,7 @@ _SETTINGS = {
 }
 _GREETING = frame(
     frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*each) for each in _SETTINGS.items())
-) + frame(frames.WINDOW_UPDATE, 0, 0, frames.U32.pack(_WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
+) + frame(WINDOW_UPDATE, 0, 0, U32.pack(_WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
 
 
 class GrpcConnection(asyncio.BufferedProtocol):
@@ -96,7 +111,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._is_closing = True
             for stream in list(self._streams.values()):
                 stream.rpc.wind_down()
-            self._reply(frame(frames.GOAWAY, 0, 0, frames.U32.pack(self._last_stream) + bytes(4)))
+            self._reply(frame(frames.GOAWAY, 0, 0, U32.pack(self._last_stream) + bytes(4)))
 
     def abort(self) -> None:
         self._transport.abort()
@@ -137,18 +152,20 @@ class GrpcConnection(asyncio.BufferedProtocol):
             position = len(frames.PREFACE)
         elif self._data_left or self._padding_left:
             position = self._read_data(data, 0)
-        while end - position >= HEADER.size:
+        last = end - _HEADER_BYTES
+        while position <= last:
             word, flags, stream_id = HEADER.unpack_from(data, position)
-            kind, length, start = word & 0xFF, word >> 8, position + HEADER.size
-            stream_id &= frames.LOW_31_BITS
+            kind, length, start = word & 0xFF, word >> 8, position + _HEADER_BYTES
+            stream_id &= LOW_31_BITS
             if self._open_headers is not None and kind != frames.CONTINUATION:
                 raise Http2Error("a header block was interrupted")
-            if kind == DATA:
-                if flags & frames.PADDED and start == end and length:
+            if word == _WHOLE_WINDOW_UPDATE and start + length <= end:  # grpcio sends two a call
+                position = start + length
+                self._widen(stream_id, U32.unpack_from(data, start)[0] & LOW_31_BITS)
+            elif kind == DATA:
+                if flags & PADDED and start == end and length:
                     break  # for the byte that says how much is padding
-                position = self._read_data(
-                    data, self._begin_data(stream_id, flags, length, data, start)
-                )
+                position = self._on_data(stream_id, flags, length, data, start)
             elif length > MAX_HEADER_BYTES:
                 raise Http2Error(f"a frame of {length} bytes is too long", frames.FRAME_SIZE_ERROR)
             elif start + length > end:
@@ -161,31 +178,35 @@ class GrpcConnection(asyncio.BufferedProtocol):
                     self._on_control(kind, flags, stream_id, data[start:position])
         self._unparsed = data[position:]
 
-    def _begin_data(self, stream_id: int, flags: int, length: int, data: bytes, start: int) -> int:
+    def _on_data(self, stream_id: int, flags: int, length: int, data: bytes, start: int) -> int:
         stream = self._streams.get(stream_id)
-        if stream is None and not 0 < stream_id <= self._last_stream:
-            raise Http2Error(f"DATA on stream {stream_id}, which was never opened")
-        if stream is not None and stream.is_half_closed:
+        if stream is None:
+            if not 0 < stream_id <= self._last_stream:
+                raise Http2Error(f"DATA on stream {stream_id}, which was never opened")
+        elif stream.is_half_closed:
             self._reset(stream, frames.STREAM_CLOSED)
             stream = None
-        self._received += length
-        if self._received >= _WINDOW_BYTES // 2:
-            self._reply(frame(frames.WINDOW_UPDATE, 0, 0, frames.U32.pack(self._received)))
-            self._received = 0
-        if stream is not None:
-            stream.received += length
-            if stream.received >= _WINDOW_BYTES // 2:
-                self._reply(
-                    frame(frames.WINDOW_UPDATE, 0, stream_id, frames.U32.pack(stream.received))
-                )
-                stream.received = 0
-        if flags & frames.PADDED:
+        elif not flags & END_STREAM:
+            stream.received = self._give_back(stream_id, stream.received + length)
+        self._received = self._give_back(0, self._received + length)
+        if flags & PADDED:
             if not length or data[start] >= length:
                 raise Http2Error("a DATA frame is shorter than its padding")
             self._padding_left = data[start]
             start, length = start + 1, length - 1 - data[start]
+        elif stream is not None and (end := start + length) <= len(data):
+            stream.is_half_closed = ends = flags & END_STREAM != 0
+            stream.rpc.receive(data[start:end], ends)
+            return end
         self._data_stream, self._data_left, self._data_flags = stream, length, flags
-        return start
+        return self._read_data(data, start)
+
+    def _give_back(self, stream_id: int, received: int) -> int:
+        """Widens a window that is half used. Says how much of it stays used."""
+        if received < _HALF_WINDOW_BYTES:
+            return received
+        self._reply(frame(WINDOW_UPDATE, 0, stream_id, U32.pack(received)))
+        return 0
 
     def _read_data(self, data: bytes, start: int) -> int:
         """Hands on as much of a DATA frame as has come."""
@@ -204,11 +225,11 @@ class GrpcConnection(asyncio.BufferedProtocol):
         return position
 
     def _on_headers(self, stream_id: int, flags: int, block: bytes) -> None:
-        if flags & (frames.PADDED | frames.HAS_PRIORITY):
+        if flags != END_HEADERS:
             block = frames.header_block(flags, block)
-        if not flags & frames.END_HEADERS:
-            self._open_headers = stream_id, flags & END_STREAM, block
-            return
+            if not flags & END_HEADERS:
+                self._open_headers = stream_id, flags & END_STREAM, block
+                return
         # Even a block that we have no use for may change the table.
         metadata = self._blocks.known.get(block) or self._blocks.decode(block)
         if not stream_id & 1:
@@ -219,7 +240,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 stream.rpc.receive(b"", True)
             return
         self._last_stream = stream_id
-        stream = Stream(stream_id, bool(flags & END_STREAM))
+        stream = Stream(stream_id, flags & END_STREAM != 0)
         is_crowded = len(self._streams) >= _FREE_STREAMS
         if self._is_closing or (is_crowded and len(self._streams) >= MAX_STREAMS):
             self._reset(stream, frames.REFUSED_STREAM)
@@ -242,19 +263,19 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self.frontend.bytes_in_flight += size
         return True
 
+    def _widen(self, stream_id: int, size: int) -> None:
+        if not size:
+            raise Http2Error("a window cannot widen by 0")
+        if (stream := self._streams.get(stream_id)) or not stream_id:
+            self._outflow.widen(stream, size)
+            if self._outflow.waiting:
+                self._flush_soon()
+
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
         """Frames of other kinds are to be ignored. So is GOAWAY: its sender closes when done."""
         frames.check_control(kind, flags, stream_id, len(payload))
-        stream = self._streams.get(stream_id)
-        if kind == frames.WINDOW_UPDATE:
-            if not (size := int.from_bytes(payload, "big") & frames.LOW_31_BITS):
-                raise Http2Error("a window cannot widen by 0")
-            if stream or not stream_id:
-                self._outflow.widen(stream, size)
-                if self._outflow.waiting:
-                    self._flush_soon()
-        elif kind == frames.RST_STREAM:
-            if stream is not None:
+        if kind == frames.RST_STREAM:
+            if stream := self._streams.get(stream_id):
                 self._forget(stream)
         elif kind == frames.PING and not flags & frames.ACK:
             self._reply(frame(frames.PING, frames.ACK, 0, payload))
@@ -270,7 +291,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 raise Http2Error(
                     f"headers exceed {MAX_HEADER_BYTES} bytes", frames.ENHANCE_YOUR_CALM
                 )
-            self._on_headers(stream_id, ends | flags & frames.END_HEADERS, block + payload)
+            self._on_headers(stream_id, ends | flags & END_HEADERS, block + payload)
         elif kind == frames.PUSH_PROMISE:
             raise Http2Error("a client cannot push")
 
@@ -281,18 +302,13 @@ class GrpcConnection(asyncio.BufferedProtocol):
         stream_id: int,
         headers: Headers | None,
         parts: Sequence[Bytes],
+        size: int,
         trailers: Headers | None,
     ) -> None:
-        if (stream := self._streams.get(stream_id)) is None:
-            return
-        if headers is not None:
-            self._outflow.headers(stream, headers, last=False)
-        if parts:
-            self._outflow.data(stream, parts)
-        if trailers is not None:
-            self._outflow.headers(stream, trailers, last=True)
-        if not self._will_flush:
-            self._flush_soon()
+        if (stream := self._streams.get(stream_id)) is not None:
+            self._outflow.send(stream, headers, parts, size, trailers)
+            if not self._will_flush:
+                self._flush_soon()
 
     def give_up(self, stream_id: int) -> None:
         if stream := self._streams.get(stream_id):
@@ -311,7 +327,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._reset(stream, frames.NO_ERROR)  # it need send no more
 
     def _reset(self, stream: Stream, code: int) -> None:
-        self._reply(frame(frames.RST_STREAM, 0, stream.id, frames.U32.pack(code)))
+        self._reply(frame(frames.RST_STREAM, 0, stream.id, U32.pack(code)))
         self._forget(stream)
 
     def _forget(self, stream: Stream) -> None:
@@ -328,7 +344,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._flush_soon()
 
     def _go_away(self, error: Http2Error) -> None:
-        payload = frames.U32.pack(self._last_stream) + frames.U32.pack(error.code)
+        payload = U32.pack(self._last_stream) + U32.pack(error.code)
         self._reply(frame(frames.GOAWAY, 0, 0, payload + str(error).encode()[:1000]))
         self._flush()
         self._is_over = True

@@ -6,12 +6,20 @@ from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
+from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.frontend import as_serving_error
-from stubd.protocols.grpc.messages import declared_size, fill_request, parse_request, response_parts
+from stubd.protocols.grpc.messages import (
+    declared_size,
+    fill_request,
+    is_bare_request,
+    parse_request,
+    response_parts,
+)
 from stubd.protocols.grpc.rpc import Bytes, Rpc
-from stubd.protocols.grpc.wire import varint
+from stubd.protocols.grpc.wire import guess_parts, varint
+from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
 from stubd.protocols.status import shortened
 from stubd_shm.codes import Code
 
@@ -30,6 +38,42 @@ class _GrpcRequest(ClientRequest):
         self.rpc = rpc
         self.parameters = rpc.metadata.forwarded
         self.model_name = ""
+
+    def read(self, message: Bytes) -> Model:
+        """Takes what the message asks for, and gives the model that it asks."""
+        precedents, parts = self.frontend.grpc_precedents, None
+        is_heavy = self.charged > HEAVY_STRINGS_BYTES
+        # Forwarded headers are not in the key.
+        if not (self.parameters or is_heavy) and (parts := guess_parts(message, LONGEST_KEY_BYTES)):
+            key, request_id, tensors = parts
+            if (precedent := precedents.get(key)) and precedent.extent == len(tensors):
+                self.id = request_id
+                model = self._find(*precedent.model)
+                precedent.repeat(self, tensors)
+                return model
+        fields, raw = parse_request(message)
+        self.id = fields.id
+        model = self._find(fields.model_name, fields.model_version)
+        if is_heavy:
+            pairs = zip(fields.inputs, raw, strict=False)
+            count_ahead(model.name, [data for each, data in pairs if each.datatype == "BYTES"])
+        fill_request(self, fields, raw)
+        is_usual = parts and len(self.inputs) == len(raw) and self.id == request_id
+        if is_usual and precedents.is_worth_one(key, self) and is_bare_request(key):
+            named = fields.model_name, fields.model_version
+            precedents[key] = Precedent(self, range(len(raw)), len(raw), named)
+        return model
+
+    def _find(self, name: str, version: str) -> Model:
+        model = self.frontend.model_to_run(name, version)
+        self.model_name = name  # not before: responses cache it, and it could be any text
+        if model.decoupled and not self.rpc.streams:
+            raise ServingError(
+                "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
+                "ModelStreamInfer.",
+                Code.UNSUPPORTED,
+            )
+        return model
 
     def deliver(self, response: Response) -> None:
         if response.final:
@@ -70,26 +114,12 @@ class _InferRpc(Rpc):
     def on_message(self, message: Bytes) -> None:
         if self.was_asked and not self.streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
-        request, frontend = _GrpcRequest(self), self.connection.frontend
+        request = _GrpcRequest(self)
         if self.charged:  # for this message, and for any that wait behind it
             request.charged = len(message)
             self.charged -= len(message)
         try:
-            fields, raw = parse_request(message)
-            request.id, name = fields.id, fields.model_name
-            frontend.check_open()
-            model = frontend.repository.find(name, fields.model_version)
-            request.model_name = name  # not before: responses cache it, and it could be any text
-            if model.decoupled and not self.streams:
-                raise ServingError(
-                    "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
-                    "ModelStreamInfer.",
-                    Code.UNSUPPORTED,
-                )
-            if request.charged > HEAVY_STRINGS_BYTES:
-                pairs = zip(fields.inputs, raw, strict=False)
-                count_ahead(name, [data for each, data in pairs if each.datatype == "BYTES"])
-            fill_request(request, fields, raw)
+            model = request.read(message)
             self.was_asked = True
             self.requests.add(request)
             model.infer(request)

@@ -52,9 +52,7 @@ def parse_request(data: Bytes) -> tuple[Message, Sequence[Bytes]]:
     """A request, and apart its raw tensors. Those of a large one stay where they are."""
     if len(data) <= INLINE_BYTES:
         message = parse(service_pb.ModelInferRequest, data)
-        raw = message.raw_input_contents[:]
-        message.ClearField("raw_input_contents")
-        return message, raw
+        return message, message.raw_input_contents[:]
     rest, tensors = split_request(data)
     return parse(service_pb.ModelInferRequest, rest), tensors
 
@@ -86,21 +84,16 @@ def set_parameter(parameter: Message, value: bool | int | float | str) -> None:
     setattr(parameter, "uint64_param" if is_huge else _PARAMETER_FIELDS[type(value)], value)
 
 
+def is_bare_request(data: bytes) -> bool:
+    """Whether these are whole fields of a request, with no id or raw tensor among them."""
+    try:
+        message = service_pb.ModelInferRequest.FromString(data)
+    except DecodeError:
+        return False
+    return not message.id and not message.raw_input_contents
+
+
 def fill_request(request: ClientRequest, message: Message, raw: Sequence[Bytes]) -> None:
-    """Takes all but the id, which it clears."""
-    if not raw or request.parameters:  # forwarded, so not in the key
-        return _decode(request, message, raw)
-    message.id = ""
-    key, precedents = message.SerializeToString(), request.frontend.grpc_precedents
-    if (precedent := precedents.get(key)) and len(precedent.spans) == len(raw):
-        return precedent.repeat(request, raw)
-    _decode(request, message, raw)
-    if len(request.inputs) == len(raw):  # none is in a region
-        precedents.remember(key, request)
-    return None
-
-
-def _decode(request: ClientRequest, message: Message, raw: Sequence[Bytes]) -> None:
     if parameters := message.parameters:
         request.take_parameters(plain_parameters(parameters))
     inputs, used = [], 0
@@ -165,14 +158,17 @@ def response_parts(
     final: bool | None,
 ) -> list[Bytes]:
     """A ModelInferResponse, in parts: protobuf messages merge when they are put end to end."""
-    parts: list[Bytes] = [_layout(model_name, version, final, *[each[:3] for each in outputs])]
-    if parameters:
-        parts.insert(0, _parameters(*parameters, *parameters.values()))
+    parts: list[Bytes] = [b""]  # for the layout
     if request_id:
         encoded = request_id.encode()
-        parts.append(_ID_TAG + varint(len(encoded)) + encoded)
-    for tensor in outputs:
-        parts += _RAW_OUTPUT_TAG + varint(len(tensor[3])), tensor[3]
+        parts += _ID_TAG, varint(len(encoded)), encoded
+    described = []
+    for name, datatype, shape, data in outputs:
+        described.append((name, datatype, shape))
+        parts += _RAW_OUTPUT_TAG + varint(len(data)), data
+    parts[0] = _layout(model_name, version, final, *described)
+    if parameters:
+        parts.insert(0, _parameters(*parameters, *parameters.values()))
     return parts
 
 

@@ -54,28 +54,33 @@ class Outflow:
         self._frame_limit = frames.SMALLEST_FRAME_LIMIT
         self.waiting: dict[int, Stream] = {}  # with a queue; the next to send comes first
 
-    def headers(self, stream: Stream, headers: Headers, *, last: bool) -> None:
+    def send(
+        self,
+        stream: Stream,
+        headers: Headers | None,
+        parts: Sequence[Bytes],
+        size: int,
+        trailers: Headers | None,
+    ) -> None:
+        """`size` is that of all the parts. Trailers end the stream."""
+        if headers is not None:
+            self._emit_headers(stream, headers, END_HEADERS)
+        if size:
+            if (
+                stream.queue is None
+                and size <= self._window
+                and size <= self._frame_limit
+                and size <= self._initial_window + stream.credit
+                and not self.is_blocked
+            ):
+                self._emit(stream, parts, size)
+            else:
+                self._enqueue(stream, parts, size)
         if stream.queue is not None:
-            stream.trailers = headers
-            return
-        # Our longest block fits the smallest frame, so none needs a CONTINUATION.
-        block = self._encoder.known.get(headers) or self._encoder.encode(headers)
-        flags = END_HEADERS | END_STREAM if last else END_HEADERS
-        self.ready.append(HEADER.pack(len(block) << 8 | HEADERS, flags, stream.id) + block)
-        if last:
+            stream.trailers = trailers
+        elif trailers is not None:
+            self._emit_headers(stream, trailers, END_HEADERS | END_STREAM)
             self._on_ended(stream)
-
-    def data(self, stream: Stream, parts: Sequence[Bytes]) -> None:
-        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
-        if stream.queue is None and not self.is_blocked and size <= self._room(stream):
-            self._emit(stream, parts, size)
-            return
-        if stream.queue is None:
-            stream.queue = deque()
-            self.waiting[stream.id] = stream
-        stream.queue.extend(parts)
-        stream.queued += size
-        self._frontend.bytes_in_flight += size
 
     def advance(self) -> None:
         """Gives waiting streams their turns, until enough is ready for one write."""
@@ -89,8 +94,7 @@ class Outflow:
                 self.waiting[stream.id] = stream
             else:
                 stream.queue = None
-                if stream.trailers is not None:
-                    self.headers(stream, stream.trailers, last=True)
+                self.send(stream, None, (), 0, stream.trailers)
 
     def drop(self, stream: Stream) -> None:
         if self.waiting.pop(stream.id, None):
@@ -122,6 +126,19 @@ class Outflow:
 
     def _room(self, stream: Stream) -> int:
         return min(self._window, self._initial_window + stream.credit, self._frame_limit)
+
+    def _enqueue(self, stream: Stream, parts: Sequence[Bytes], size: int) -> None:
+        if stream.queue is None:
+            stream.queue = deque()
+            self.waiting[stream.id] = stream
+        stream.queue.extend(parts)
+        stream.queued += size
+        self._frontend.bytes_in_flight += size
+
+    def _emit_headers(self, stream: Stream, headers: Headers, flags: int) -> None:
+        # Our longest block fits the smallest frame, so none needs a CONTINUATION.
+        block = self._encoder.known.get(headers) or self._encoder.encode(headers)
+        self.ready.append(HEADER.pack(len(block) << 8 | HEADERS, flags, stream.id) + block)
 
     def _emit(self, stream: Stream, parts: Sequence[Bytes], size: int) -> None:
         self._window -= size

@@ -33,6 +33,7 @@ Bytes = bytes | memoryview
 
 MAX_MESSAGE_BYTES = (1 << 31) - 1
 _PREFIX = struct.Struct(">?I")
+_PREFIX_BYTES = _PREFIX.size
 _JOINED_BYTES = 64 << 10
 _QUEUED_OVERHEAD_BYTES = 256  # so that a flood of empty messages counts too
 _HEADERS = (
@@ -125,8 +126,8 @@ class Rpc:
 
     def receive(self, data: bytes, half_closed: bool) -> None:
         try:
-            position = 0
-            while position < len(data) and not self.is_finished:
+            position, end = 0, len(data)
+            while position < end and not self.is_finished:
                 position = self._read(data, position)
             if half_closed and not self.is_finished:
                 if self._prefix:
@@ -141,7 +142,7 @@ class Rpc:
     def _read(self, data: bytes, position: int) -> int:
         message = self._message
         if message is None:
-            start = position + _PREFIX.size - len(self._prefix)
+            start = position + _PREFIX_BYTES - len(self._prefix)
             prefix = self._prefix + data[position:start]
             if start > len(data):
                 self._prefix, self._quiet_seconds = prefix, 0
@@ -149,8 +150,9 @@ class Rpc:
             compressed, size = _PREFIX.unpack(prefix)
             if size <= INLINE_BYTES and start + size <= len(data):
                 self._prefix = b""
-                self._arrive(compressed, data[start : start + size])
-                return start + int(size)
+                end: int = start + size
+                self._arrive(compressed, data[start:end])
+                return end
             self._prefix, self._filled, position = prefix, 0, start
             message = self._message = self._buffer_for(size, memoryview(data)[start:])
         piece = memoryview(data)[position : position + len(message) - self._filled]
@@ -245,7 +247,9 @@ class Rpc:
         """Sends one message, given in parts so that a tensor need not be copied into it."""
         if self.is_finished:
             return None
-        level, size = self.metadata.compression_level, sum(map(len, parts))
+        level, size = self.metadata.compression_level, 0
+        for part in parts:
+            size += len(part)
         if size > MAX_MESSAGE_BYTES:
             message = f"a response of {size} bytes is over gRPC's limit of 2 GiB"
             return self.fail(ServingError(message, Code.TOO_LARGE))
@@ -253,13 +257,14 @@ class Rpc:
             parts = [deflate(parts, b"gzip", level)]
             size = len(parts[0])
         parts.insert(0, _PREFIX.pack(level, size))
+        size += _PREFIX_BYTES
         headers = None if self._has_headers else _GZIP_HEADERS if level else _HEADERS
         self._has_headers = True
-        self._written += _PREFIX.size + size
+        self._written += size
         if last:
             self._end()
         joined = [b"".join(parts)] if size <= _JOINED_BYTES else parts
-        return self.connection.send(self.stream, headers, joined, _OK if last else None)
+        return self.connection.send(self.stream, headers, joined, size, _OK if last else None)
 
     def finish(self) -> None:
         self._finish(_OK)
@@ -281,7 +286,7 @@ class Rpc:
         if not self.is_finished:
             self._end()
             trailers = status if self._has_headers else (*_HEADERS, *status)
-            self.connection.send(self.stream, None, (), trailers)
+            self.connection.send(self.stream, None, (), 0, trailers)
 
     def _end(self) -> None:
         self.is_finished = True

@@ -10,6 +10,8 @@ RAW_INPUT_CONTENTS = 7  # its field in ModelInferRequest
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _VARINT32_BYTES, _VARINT64_BYTES = 5, 10
 _MOST_FIELDS = 20_000
+_NAME_TAG, _VERSION_TAG, _ID_TAG, _RAW_TAG = 0x0A, 0x12, 0x1A, 0x3A
+_MOST_GUESSES = 256
 _SHORT_VARINTS = [bytes([number]) for number in range(0x80)]
 
 
@@ -99,3 +101,42 @@ def split_request(
             tensors.append(message[value:end])
             kept_from = end
     return b"".join([*rest, message[kept_from:]]), tensors
+
+
+def guess_parts(
+    message: bytes | memoryview, longest_rest: int
+) -> tuple[bytes, str, list[bytes | memoryview]] | None:
+    """A request's other fields, id and raw tensors, if it is in the order that serializers use.
+
+    | model name | version, if any | id, if any | parameters, inputs, outputs | raw tensors |
+
+    It does not walk the middle, which would take longer than protobuf does, but tries each byte
+    there that could begin the tensors. So it is right only if the other fields parse by themselves.
+    """
+    start, end = message if type(message) is bytes else bytes(message[:longest_rest]), len(message)
+    try:
+        if start[0] != _NAME_TAG or start[1] > 0x7F:
+            return None
+        at, request_id = start[1] + 2, ""
+        if start[at] == _VERSION_TAG and start[at + 1] <= 0x7F:
+            at += start[at + 1] + 2
+        after = at
+        if start[at] == _ID_TAG and start[at + 1] <= 0x7F:
+            after += start[at + 1] + 2
+            request_id = start[at + 2 : after].decode()
+        position = cut = start.index(_RAW_TAG, after, longest_rest)
+        tensors, guesses = [], _MOST_GUESSES
+        while guesses := guesses - 1:
+            if (size := message[position + 1]) <= 0x7F:
+                position += 2
+            else:
+                size, position = _read_varint(message, position + 1, _VARINT32_BYTES)
+            tensors.append(message[position : (position := position + size)])
+            if position == end:
+                return start[:at] + start[after:cut], request_id, tensors
+            if position > end or message[position] != _RAW_TAG:
+                position = cut = start.index(_RAW_TAG, cut + 1, longest_rest)
+                tensors = []
+    except (IndexError, ValueError, ServingError):
+        pass
+    return None

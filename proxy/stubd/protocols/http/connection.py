@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import lru_cache
 from http import HTTPStatus
 from typing import cast
 
@@ -11,8 +12,17 @@ import orjson
 
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.request import Request
+from stubd.memo import Memo
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend, as_serving_error, forwarded
-from stubd.protocols.http.head import MAX_HEAD_BYTES, Body, ChunkParser, Handler, Head, HttpError
+from stubd.protocols.http.head import (
+    BLANK_LINE,
+    MAX_HEAD_BYTES,
+    Body,
+    ChunkParser,
+    Handler,
+    Head,
+    HttpError,
+)
 from stubd.protocols.stalls import WriteWatch
 from stubd.protocols.status import HTTP_STATUS, shortened
 from stubd_shm.codes import Code
@@ -25,8 +35,15 @@ _STATUS_LINES = {
 _JOINED_BYTES = 32 << 10  # above this, copying parts together costs more than writing them apart
 _READ_AHEAD_BYTES = 256 << 10
 _LINGER_SECONDS = 5
+_LONGEST_KNOWN_HEAD, _MOST_KNOWN_FIELDS = 2 << 10, 32
 
-Router = Callable[[Frontend, Head], Handler]
+
+class Router:
+    """What the connections of one port share."""
+
+    def __init__(self, find_handler: Callable[[Frontend, Head], Handler]) -> None:
+        self.find_handler = find_handler
+        self.known_heads = Memo[bytes, Head]()  # by their bytes, less the blank line
 
 
 class HttpConnection(asyncio.BufferedProtocol):
@@ -37,7 +54,6 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.frontend = frontend
         self._router = router
         self._write_watch = WriteWatch()
-        self._known_head = b""  # the bytes from which `_head` was parsed
         self._unread = bytearray()  # what came while a request was under way
         self._quiet_seconds = self._streamed = 0
         self._is_writable = True
@@ -49,7 +65,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._parser: Head | ChunkParser | None = None
         self._body: memoryview | None = None
         self._filled = self._charged = 0
-        self._is_busy = self._is_answered = False
+        self._is_busy = self._is_answered = self._awaits_body = False
         self._stream: list[bytes] = []
         self.request: Request | None = None  # cancelled if the client goes
 
@@ -83,7 +99,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif self._is_discarding:
             if self._quiet_seconds > _LINGER_SECONDS:
                 self.abort()
-        elif (self._parser or self._body) and self._quiet_seconds > STALLED_REQUEST_SECONDS:
+        elif self._quiet_seconds > STALLED_REQUEST_SECONDS and (
+            self._parser or self._body or self._awaits_body
+        ):
             self._refuse(HttpError(f"nothing more came for {STALLED_REQUEST_SECONDS} s", 408))
 
     def wind_down(self) -> None:
@@ -115,19 +133,23 @@ class HttpConnection(asyncio.BufferedProtocol):
         while position < end and not self._is_discarding:
             if self._is_busy or self._unread:
                 return self._keep_for_later(data[position:])
-            if (
-                self._parser is None
-                and self._known_head
-                and data.startswith(self._known_head, position)
-            ):
-                position = self._begin_body(data, position + len(self._known_head))
+            if self._awaits_body:
+                self._awaits_body = False
+                position = self._begin_body(data, position)
             elif type(self._parser) is ChunkParser:
                 position = self._read_chunks(self._parser, data, position)
             else:
-                position = self._read_head(data, position)
+                blank = data.find(BLANK_LINE, position, position + _LONGEST_KNOWN_HEAD)
+                text = data[position:blank] if blank > 0 and self._parser is None else b""
+                if head := self._router.known_heads.get(text):
+                    self._head = head
+                    position = self._begin_body(data, blank + len(BLANK_LINE))
+                else:
+                    position = self._read_head(data, position, text)
         return None
 
-    def _read_head(self, data: bytes, start: int) -> int:
+    def _read_head(self, data: bytes, start: int, text: bytes) -> int:
+        """`text` is the head, if it has come whole and is short enough to be remembered."""
         head = self._parser = cast(Head, self._parser or Head())
         position = head.feed(data, start)
         if head.size > MAX_HEAD_BYTES:
@@ -135,23 +157,30 @@ class HttpConnection(asyncio.BufferedProtocol):
         if not head.is_complete:
             return position
         self._drop_partial_request()
-        self._known_head = b""
         head.interpret()
         self._head = head
         self._check_size(head.length)
         head.forwarded = forwarded(head.fields, self.frontend.settings.http_header_forward_pattern)
-        head.handler = self._router(self.frontend, head)
-        if head.size == position - start:
-            self._known_head = data[start:position]
+        head.handler = self._router.find_handler(self.frontend, head)
+        if (
+            text
+            and head.size == len(text) + len(BLANK_LINE)
+            and len(head.fields) <= _MOST_KNOWN_FIELDS
+        ):
+            self._router.known_heads.remember(text, head)
         return self._begin_body(data, position)
 
     def _begin_body(self, data: bytes, position: int) -> int:
         head = self._head
         assert head is not None
         length, end = head.length, position + head.length
-        if end <= len(data) and length <= INLINE_BYTES and not head.is_chunked:
-            self._dispatch(head, data[position:end])
-            return end
+        if length <= INLINE_BYTES and not head.is_chunked:
+            if end <= len(data):
+                self.attempt(head.handler, head, data[position:end])
+                return end
+            if position == len(data) and not head.expects_continue:
+                self._awaits_body = True  # many clients send it apart, and it then comes whole
+                return position
         self.frontend.check_room(length)
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -174,7 +203,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         body, head = self._body, self._head
         if body is not None and head is not None and self._filled == len(body):
             self._body = None
-            self._dispatch(head, body)
+            self.attempt(head.handler, head, body)
 
     def _read_chunks(self, parser: ChunkParser, data: bytes, start: int) -> int:
         position = parser.feed(data, start)
@@ -184,13 +213,14 @@ class HttpConnection(asyncio.BufferedProtocol):
             raise HttpError(f"a chunk's header or the trailers exceed {MAX_HEAD_BYTES} bytes", 431)
         if parser.is_complete and self._head is not None:
             self._drop_partial_request()
-            self._dispatch(self._head, memoryview(parser.body))
+            self.attempt(self._head.handler, self._head, memoryview(parser.body))
         return position
 
     def _drop_partial_request(self) -> None:
         if self._parser is not None:
             self._parser.close()
         self._body = self._parser = None
+        self._awaits_body = False
 
     def _check_size(self, size: int) -> None:
         if size > (most := self.frontend.settings.http_max_input_size):
@@ -221,12 +251,9 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     # Handling.
 
-    def _dispatch(self, head: Head, body: Body) -> None:
-        self._is_busy = True
-        self.attempt(head.handler, head, body)
-
     def attempt(self, handler: Handler, head: Head, body: Body) -> None:
         """Runs a handler, and answers for it if it raises."""
+        self._is_busy = True
         try:
             if not self.is_lost:
                 handler(self, head, body)
@@ -250,9 +277,11 @@ class HttpConnection(asyncio.BufferedProtocol):
         """`fields` are header lines. The transport keeps each part's block until it is sent."""
         if self.is_lost:
             return
-        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
-        start = self._start(status, b"%bContent-Length: %d\r\n" % (fields, size))
-        if self._head is not None and self._head.method == b"HEAD":
+        size = 0
+        for part in parts:
+            size += len(part)
+        start = _answer_head(status, fields, size, self._connection_field())
+        if self._head is not None and self._head.wants_only_head:
             self.transport.write(start)
         elif size <= _JOINED_BYTES:
             self.transport.write(b"".join((start, *parts)))
@@ -268,9 +297,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         assert self._head is not None
         # HTTP/1.0 has no chunks: there the body ends when the connection does.
         self._is_closing |= not self._head.is_modern
-        chunked = b"Transfer-Encoding: chunked\r\n" if self._head.is_modern else b""
+        fields += b"Transfer-Encoding: chunked\r\n" if self._head.is_modern else b""
         if not self.is_lost:
-            self.transport.write(self._start(status, fields + chunked))
+            self.transport.write(_answer_head(status, fields, None, self._connection_field()))
 
     def stream(self, data: bytes) -> None:
         """All that is streamed in one turn of the loop goes out as one chunk."""
@@ -296,14 +325,12 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._streamed += len(chunk)
             self.transport.write(chunk)
 
-    def _start(self, status: int, fields: bytes) -> bytes:
+    def _connection_field(self) -> bytes:
         head = self._head
         if self._is_closing or head is None or not head.keeps_alive:
             self._is_closing = True
-            fields += b"Connection: close\r\n"
-        elif not head.is_modern:
-            fields += b"Connection: keep-alive\r\n"
-        return b"%b%b\r\n" % (_STATUS_LINES[status], fields)
+            return b"Connection: close\r\n"
+        return b"" if head.is_modern else b"Connection: keep-alive\r\n"
 
     def _finish(self) -> None:
         """Goes on to the next request, once the client has taken most of this answer."""
@@ -333,6 +360,12 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._is_discarding = True
         self._quiet_seconds = 0
         self.reply_error(error)
+
+
+@lru_cache(1024)
+def _answer_head(status: int, fields: bytes, size: int | None, connection: bytes) -> bytes:
+    length = b"" if size is None else b"Content-Length: %d\r\n" % size
+    return b"".join((_STATUS_LINES[status], fields, length, connection, b"\r\n"))
 
 
 def error_json(error: ServingError) -> bytes:

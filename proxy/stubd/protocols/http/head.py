@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from stubd.protocols.http.connection import HttpConnection
 
 MAX_HEAD_BYTES = 64 << 10
-_BLANK_LINE = b"\r\n\r\n"
+BLANK_LINE = b"\r\n\r\n"
 _LONGEST_LENGTH = len(str(1 << 64))
 
 Body = bytes | memoryview
@@ -41,13 +41,13 @@ class Parser:
     def feed(self, data: bytes, position: int) -> int:
         """Gives the position up to which it has read."""
         # A blank line may have begun in the last read, and then ends within three bytes.
-        if self.size and position < len(_BLANK_LINE) - 1:
+        if self.size and position < len(BLANK_LINE) - 1:
             end = position + 1
         else:
             found = data.find(
-                _BLANK_LINE, max(position - len(_BLANK_LINE) + 1, 0) if self.size else position
+                BLANK_LINE, max(position - len(BLANK_LINE) + 1, 0) if self.size else position
             )
-            end = len(data) if found < 0 else found + len(_BLANK_LINE)
+            end = len(data) if found < 0 else found + len(BLANK_LINE)
         self.size += end - position
         try:
             self._parser.feed_data(memoryview(data)[position:end])
@@ -77,7 +77,7 @@ class ChunkParser(Parser):
 
 
 class Head(Parser):
-    """All that follows from the head alone. A client that repeats its head has it parsed once."""
+    """All that follows from the head alone. Requests with the same head share one."""
 
     handler: Handler
     arguments: dict[str, str]  # from the path
@@ -99,6 +99,7 @@ class Head(Parser):
     def on_headers_complete(self) -> None:
         parser = self._parser
         self.method = parser.get_method()
+        self.wants_only_head = self.method == b"HEAD"
         self.keeps_alive = parser.should_keep_alive()
         self.is_modern = parser.get_http_version() == "1.1"
         self.is_complete = True

@@ -6,7 +6,8 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import orjson
@@ -25,17 +26,18 @@ from stubd.protocols.http.json_data import (
     described_input,
     expect,
     input_data,
-    parameter_json,
+    parameters_json,
     parse_object,
     values_json,
 )
-from stubd.protocols.http.large_json import Render, TooHeavy, answer_later, light_json
-from stubd.protocols.precedents import LONGEST_KEY_BYTES
+from stubd.protocols.http.large_json import GAP, Render, TooHeavy, answer_later, light_json
+from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _LEADING_ID = re.compile(rb'\{"id": ?"([ !#-\[\]-~]*)",')  # with nothing to unescape
+_AS_JSON, _IN_REGION = -1, -2  # in place of the size of an output's binary data
 
 
 class HttpRequest(ClientRequest):
@@ -59,8 +61,7 @@ class HttpRequest(ClientRequest):
 
 
 def model_of(connection: HttpConnection, head: Head) -> Model:
-    connection.frontend.check_open()
-    return connection.frontend.repository.find(head.arguments["name"], head.arguments["version"])
+    return connection.frontend.model_to_run(head.arguments["name"], head.arguments["version"])
 
 
 def infer(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -100,17 +101,19 @@ class Inference(HttpRequest):
     def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
         if len(text) > LONGEST_KEY_BYTES or self.parameters:  # forwarded, so not in the key
             return self.read(model, parse_object(text), binary)
-        found = _LEADING_ID.match(text)
-        request_id = found[1].decode() if found else ""
-        key = b"{" + text[found.end() :] if found else bytes(text)
+        if found := _LEADING_ID.match(text):
+            request_id, key = found[1].decode(), b"{" + text[found.end() :]
+        else:
+            request_id, key = "", text if type(text) is bytes else bytes(text)
         precedents = self.frontend.http_precedents
-        if (precedent := precedents.get(key)) and precedent.size == len(binary):
+        if (precedent := precedents.get(key)) and precedent.extent == len(binary):
             self.id = request_id
-            return precedent.repeat(self, [binary[span] for span in precedent.spans])
+            return precedent.repeat(self, binary)
         self.read(model, parse_object(text), binary)
-        # Unless some of its data was in the JSON or in a region, or its id came later.
-        if sum(len(tensor[3]) for tensor in self.inputs) == len(binary) and self.id == request_id:
-            precedents.remember(key, self)
+        if self.id == request_id and precedents.is_worth_one(key, self):
+            bounds = [0, *accumulate([len(tensor[3]) for tensor in self.inputs])]
+            if bounds[-1] == len(binary):  # none of its data was in the JSON or in a region
+                precedents[key] = Precedent(self, starmap(slice, pairwise(bounds)), len(binary))
         return None
 
     def read(self, model: Model, document: dict[str, Any], binary: Body) -> None:
@@ -178,9 +181,10 @@ class Inference(HttpRequest):
             return answer_later(connection, partial(self.encode, outputs, response), self._reply)
         except Exception as error:
             return connection.reply_error(as_serving_error(error))
-        return reply_encoded(
-            connection, self.head, _BINARY % len(text) if binary else JSON, text, *binary
-        )
+        fields = _BINARY % len(text) if binary else JSON
+        if self.head.accepted_encoding:
+            return reply_encoded(connection, self.head, fields, text, *binary)
+        return connection.reply(200, fields, text, *binary)
 
     def _reply(self, text: list[Body], binary: list[Body]) -> None:
         fields = _BINARY % sum(map(len, text)) if binary else JSON
@@ -189,27 +193,47 @@ class Inference(HttpRequest):
     def encode(
         self, outputs: Sequence[Tensor], response: Response, render: Render = values_json
     ) -> tuple[bytes, list[Body]]:
-        entries, binary, choices = [], [], self.binary or {}
+        model, choices, by_default = self.model, self.binary, self.binary_by_default
+        assert model is not None
+        described, binary, arrays = [], [], []
         for tensor in outputs:
             name, datatype, shape, data = tensor
-            entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
             if self.places and name in self.places:
-                pass
-            elif choices.get(name, self.binary_by_default):
-                entry["parameters"] = {"binary_data_size": len(data)}
+                size = _IN_REGION
+            elif choices.get(name, by_default) if choices else by_default:
+                size = len(data)
                 binary.append(data)
             else:
-                entry["data"] = orjson.Fragment(render(tensor))
-            entries.append(entry)
-        assert self.model is not None
-        document: dict[str, Any] = {"id": self.id} if self.id else {}
-        document["model_name"] = self.model.name
-        document["model_version"] = self.model.version_text
+                size = _AS_JSON
+                arrays.append(render(tensor))
+            described.append((name, datatype, shape, size))
+        model_json, outputs_json, gaps = _layout(model.name, model.version_text, *described)
+        parts = [b'{"id":', orjson.dumps(self.id), b","] if self.id else [b"{"]
+        parts.append(model_json)
         if response.parameters:
-            parameters = response.parameters.items()
-            document["parameters"] = {key: parameter_json(value) for key, value in parameters}
-        document["outputs"] = entries
-        return orjson.dumps(document), binary
+            parts += b'"parameters":', parameters_json(response.parameters), b","
+        parts.append(outputs_json)
+        for index, array in enumerate(arrays) if arrays else ():
+            parts += array, gaps[index]
+        return b"".join(parts), binary
+
+
+@lru_cache(1024)
+def _layout(
+    model_name: str, version: str, *outputs: tuple[str, str, tuple[int, ...], int]
+) -> tuple[bytes, bytes, list[bytes]]:
+    """An answer's JSON that seldom changes: of the model, and before and after each array."""
+    entries = []
+    for name, datatype, shape, size in outputs:
+        entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
+        if size == _AS_JSON:
+            entry["data"] = orjson.Fragment(GAP)
+        elif size != _IN_REGION:
+            entry["parameters"] = {"binary_data_size": size}
+        entries.append(entry)
+    model_json = orjson.dumps({"model_name": model_name, "model_version": version})
+    first, *rest = orjson.dumps({"outputs": entries})[1:].split(GAP)
+    return model_json[1:-1] + b",", first, rest
 
 
 def _raw_input(model: Model, body: Body) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,8 +13,8 @@ import orjson
 import rapidjson
 
 from stubd.errors import ServingError
-from stubd.inference.request import Tensor
-from stubd.inference.signature import element_count, shape_text, unknown_datatype
+from stubd.inference.request import Parameters, Tensor
+from stubd.inference.signature import MAX_RANK, element_count, shape_text, unknown_datatype
 from stubd.inference.tensors import as_numbers
 from stubd.protocols.http.head import Body
 from stubd_shm.codes import Code
@@ -24,7 +25,7 @@ MAX_JSON_BYTES = 256 << 20  # as Python objects, numbers take some ten times the
 
 _ONLY_INTEGERS = frozenset([int])
 _Value = TypeVar("_Value")
-_FEW_VALUES = 512
+_FEW_VALUES, _FEW_BYTES = 512, 256
 _JSON_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer"}
 _INTEGER, _NUMBER = (frozenset([int]), "integer"), (frozenset([int, float]), "number")
 # By datatype: the code for `struct`, the Python types that it takes, and their name.
@@ -36,6 +37,7 @@ _FORMS = {
     **{f"INT{8 << index}": (code, *_INTEGER) for index, code in enumerate("bhiq")},
     **{f"UINT{8 << index}": (code, *_INTEGER) for index, code in enumerate("BHIQ")},
 }
+_NUMERIC = _FORMS.keys() - {"BOOL", "BYTES"}
 
 
 def check_json_size(body: Body) -> None:
@@ -97,15 +99,18 @@ def described_input(model_name: str, entry: Any) -> tuple[str, str, tuple[int, .
 
 def input_data(model_name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
     """The `data` of an entry that has been described."""
-    name, datatype = entry["name"], entry["datatype"]
+    datatype = entry["datatype"]
+    data: Any = entry.get("data")
+    is_flat = type(data) is list and len(shape) <= MAX_RANK and len(data) == math.prod(shape)
+    if is_flat and datatype in _NUMERIC and (packed := _plainly_numbers(datatype, data)):
+        return packed
+    name = entry["name"]
     subject = f"input '{name}' for model '{model_name}'"
     if datatype not in BY_NAME:
         raise unknown_datatype(name, datatype, model_name)
     count = element_count(name, shape, model_name)
     data = entry.get("data", None if count else [])
     values = expect(list, data, f"'data' of {subject}")
-    if len(values) == count > _FEW_VALUES and (packed := _plainly_numbers(datatype, values)):
-        return packed
     values, kinds = flattened(values)
     if len(values) != count:
         raise ServingError(
@@ -120,12 +125,12 @@ def _plainly_numbers(datatype: str, values: list[Any]) -> bytes | None:
 
     `struct` refuses every wrong type but bool, and those come out as 0 or 1.
     """
-    if datatype in ("BOOL", "BYTES"):
-        return None
     try:
         packed = _packed(datatype, values)
     except (struct.error, OverflowError):
         return None
+    if len(values) <= _FEW_VALUES:
+        return None if bool in map(type, values) else packed
     numbers = as_numbers(datatype, packed)
     suspects = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
     many = len(suspects) > len(values) // 3
@@ -180,8 +185,13 @@ def pack_values(subject: str, datatype: str, values: list[Any], kinds: set[type]
 
 
 def _packed(datatype: str, numbers: list[Any]) -> bytes:
-    packed = struct.pack(f"<{len(numbers)}{_FORMS[datatype][0]}", *numbers)
+    packed = _layout(datatype, len(numbers)).pack(*numbers)
     return _to_bf16(packed) if datatype == "BF16" else packed
+
+
+@lru_cache(256)
+def _layout(datatype: str, count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}{_FORMS[datatype][0]}")
 
 
 def _fits(datatype: str, value: float) -> bool:
@@ -212,14 +222,26 @@ def values_json(tensor: Tensor) -> bytes:
                 f"output '{name}' holds bytes that are not UTF-8, which JSON cannot carry. Ask for "
                 'it with the parameter "binary_data": true.'
             ) from None
-    numbers = as_numbers(datatype, data)
-    if numbers.dtype.kind == "f":
-        numbers = numbers.astype(np.float64)  # as Triton prints them: exact in a client's doubles
-    elif not numbers.flags.aligned:
-        numbers = numbers.copy()
+    # Floats go as doubles, as Triton prints them: they are then exact in a client's.
+    numbers: Any
+    if len(data) <= _FEW_BYTES and datatype != "BF16":  # NumPy would take twice as long
+        numbers = _layout(datatype, len(data) // BY_NAME[datatype].size).unpack(data)
+    else:
+        numbers = as_numbers(datatype, data)
+        if numbers.dtype.kind == "f":
+            numbers = numbers.astype(np.float64)
+        elif not numbers.flags.aligned:
+            numbers = numbers.copy()
     text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
     # orjson writes NaN and the infinities as null.
-    return rapidjson.dumps(numbers.tolist()).encode() if b"n" in text else text
+    return rapidjson.dumps(np.asarray(numbers).tolist()).encode() if b"n" in text else text
+
+
+def parameters_json(parameters: Parameters) -> bytes:
+    text = orjson.dumps(parameters)
+    if b"null" in text:
+        return orjson.dumps({key: parameter_json(value) for key, value in parameters.items()})
+    return text
 
 
 def parameter_json(value: object) -> object:

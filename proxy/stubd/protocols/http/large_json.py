@@ -29,7 +29,7 @@ from stubd.tasks import spawn
 from stubd_shm.codes import Code
 
 MOST_OTHER_VALUES = 100_000  # in large JSON, apart from its tensors' data
-_GAP = b"\0"  # JSON has it only escaped
+GAP = b"\0"  # JSON has it only escaped
 _ALIGNMENT = 64
 
 _Result = TypeVar("_Result")
@@ -155,12 +155,12 @@ def answer_later(
 
     def leave_gap(tensor: Tensor) -> bytes:
         tensors.append((*tensor[:3], memoryview(tensor[3])))
-        return _GAP
+        return GAP
 
     async def answer() -> None:
         try:
             text, binary = encode(leave_gap)
-            first, *pieces = text.split(_GAP)
+            first, *pieces = text.split(GAP)
             parts: list[Body] = [first]
             for tensor, piece in zip(tensors, pieces, strict=True):
                 parts += await convert(connection, _values_view, tensor), piece

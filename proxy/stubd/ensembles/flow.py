@@ -52,8 +52,15 @@ class Flow:
     def is_over(self) -> bool:
         return not self._running
 
+    @property
+    def may_respond(self) -> bool:
+        """Only streams give responses before the end."""
+        return not self._running or bool(self.buffered)
+
     def begin(self, inputs: Iterable[Tensor], declared: Iterable[str]) -> list[Work]:
-        self._root.values = dict.fromkeys(declared) | {tensor[0]: tensor for tensor in inputs}
+        self._root.values = values = dict.fromkeys(declared)
+        for tensor in inputs:
+            values[tensor[0]] = tensor
         return self._advance(self._root)
 
     def receive(
@@ -67,15 +74,19 @@ class Flow:
             self.buffered[step.index] = self.buffered.get(step.index, 0) + target.size
         work = []
         if target is not frame or not step.streams:
-            made = {tensor[0]: tensor for tensor in outputs or ()}
-            for name, tensor in step.outputs.items():
+            values, names = target.values, step.outputs
+            for tensor in outputs or ():
+                if tensor[0] in names:
+                    values.setdefault(names[tensor[0]], tensor)
+            for name in names.values():
                 # A plain model's sender may send its final flag after its one response.
-                target.values.setdefault(tensor, made.get(name))
+                values.setdefault(name)
             work = self._advance(target)
         if final:
             self._running -= 1
             frame.running -= 1
-            self._close_if_done(frame)
+            if frame.parent is not None:
+                self._close_if_done(frame)
         return work
 
     def take_responses(self) -> list[list[Tensor]]:
@@ -88,9 +99,9 @@ class Flow:
                 break
             self._due.popleft()
             is_news = frame.parent is None or any(frame.values.get(name) for name in names)
-            tensors = [self._read(frame, name, name) for name in names]
+            tensors = self._read(frame, zip(names, names))  # noqa: B905
             if is_news:
-                responses.append([tensor for tensor in tensors if tensor])
+                responses.append(tensors)
             frame.running -= 1
             self._close_if_done(frame)
         return responses
@@ -106,35 +117,41 @@ class Flow:
 
     def _advance(self, frame: Frame) -> list[Work]:
         work: list[Work] = []
-        waiting = []
+        waiting, values, parent = [], frame.values, frame.parent
         for step in frame.waiting:  # in the graph's order, so one pass sees what a skip resolves
-            tensors = step.inputs.values()
-            if not all(map(frame.holder_of, tensors)):
-                waiting.append(step)
-            elif frame.parent is None or any(map(frame.values.get, tensors)):
-                inputs = [self._read(frame, tensor, name) for name, tensor in step.inputs.items()]
-                work.append((frame, step, [tensor for tensor in inputs if tensor]))
-            elif not step.streams:  # this response of the stream had nothing for it
-                frame.values.update(dict.fromkeys(step.outputs.values()))
+            for tensor in step.inputs.values():
+                if tensor not in values and not (parent and parent.holder_of(tensor)):
+                    waiting.append(step)
+                    break
+            else:
+                if parent is None or any(map(values.get, step.inputs.values())):
+                    work.append((frame, step, self._read(frame, step.inputs.items())))
+                elif not step.streams:  # this response of the stream had nothing for it
+                    values.update(dict.fromkeys(step.outputs.values()))
         frame.waiting = waiting
         frame.running += len(work)
         self._running += len(work)
-        for child in list(frame.children):
+        for child in list(frame.children) if frame.children else ():
             work += self._advance(child)
-        self._close_if_done(frame)
+        if parent is not None:
+            self._close_if_done(frame)
         return work
 
-    def _read(self, frame: Frame, tensor: str, name: str) -> Tensor | None:
-        holder = frame.holder_of(tensor)
-        if holder is None or (value := holder.values[tensor]) is None:
-            return None
-        _, datatype, shape, data = value
-        holder.readers[tensor] -= 1
-        if not holder.readers[tensor]:
-            holder.values[tensor] = None
-        elif type(data) is not bytes:
-            data = self._copy(data)
-        return name, datatype, shape, data
+    def _read(self, frame: Frame, names: Iterable[tuple[str, str]]) -> list[Tensor]:
+        """Those that are present, each under the first name of its pair."""
+        tensors = []
+        for name, tensor in names:
+            holder = frame if tensor in frame.values else frame.holder_of(tensor)
+            if holder is None or (value := holder.values[tensor]) is None:
+                continue
+            _, datatype, shape, data = value
+            holder.readers[tensor] = readers = holder.readers[tensor] - 1
+            if not readers:
+                holder.values[tensor] = None
+            elif type(data) is not bytes:
+                data = self._copy(data)
+            tensors.append((name, datatype, shape, data))
+        return tensors
 
     def _close_if_done(self, frame: Frame) -> None:
         parent = frame.parent

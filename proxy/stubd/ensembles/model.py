@@ -107,9 +107,9 @@ class _StepRequest(Request):
     __slots__ = ("frame", "run", "step")
 
     def __init__(self, run: Run, frame: Frame, step: Step) -> None:
-        super().__init__()
+        Request.__init__(self)
         self.inherit(run.request)
-        self.outputs = list(step.outputs)
+        self.outputs = [*step.outputs]
         self.device_outputs = True
         if run.gpu.pools:
             self.may_be_on_device = True
@@ -167,7 +167,7 @@ class Run:
         for frame, step, inputs in work:
             if not self.request.ended:
                 self._launch(_StepRequest(self, frame, step), inputs)
-        if self.request.ended:
+        if self.request.ended or not self.flow.may_respond:
             return
         responses = self.flow.take_responses()
         last = responses.pop() if self.flow.is_over and responses else None
@@ -227,13 +227,17 @@ class Run:
 
 def _fitted(tensors: Sequence[Tensor], specs: dict[str, TensorSpec]) -> Sequence[Tensor]:
     """Adds or drops a batch dimension of 1 between a model that batches and one that does not."""
-    fitted = []
-    for name, datatype, shape, data in tensors:
-        spec = specs.get(name)
-        if spec is not None and len(shape) != len(spec.shape) and spec.reshape is None:
-            if len(shape) + 1 == len(spec.shape) and spec.shape[0] == -1:
-                shape = (1, *shape)
-            elif len(shape) - 1 == len(spec.shape) and shape[0] == 1:
-                shape = shape[1:]
-        fitted.append((name, datatype, shape, data))
-    return fitted
+    for name, _, shape, _ in tensors:
+        if name in specs and len(shape) != len(specs[name].shape):
+            return [_fitted_one(tensor, specs.get(tensor[0])) for tensor in tensors]
+    return tensors
+
+
+def _fitted_one(tensor: Tensor, spec: TensorSpec | None) -> Tensor:
+    name, datatype, shape, data = tensor
+    if spec is not None and spec.reshape is None:
+        if len(shape) + 1 == len(spec.shape) and spec.shape[0] == -1:
+            shape = (1, *shape)
+        elif len(shape) - 1 == len(spec.shape) and shape[:1] == (1,):
+            shape = shape[1:]
+    return name, datatype, shape, data

@@ -4,14 +4,18 @@ KILLS ?= 1000
 SEED ?= 1
 GPU ?= gpu
 MINUTES ?= 30
+TOOLS := conda-pack etcd fish grpcurl kubernetes-client kubernetes-server prometheus zsh
 
-.PHONY: serve test test-gpu lint bench bench-gpu chaos soak fuzz clean
+.PHONY: serve test tools test-gpu lint bench bench-gpu chaos soak fuzz clean
 
 serve: .venv/.base
 	$(BIN)/stubd serve models --watch
 
 test: .venv/.test
 	$(BIN)/pytest -n 3 --dist loadfile
+
+# Programs that some tests run, and skip without. This needs micromamba.
+tools: .venv/.tools
 
 test-gpu: .venv/.test .venv/.$(GPU)
 	$(BIN)/python -m pip install --quiet 'tritonclient[cuda]'
@@ -46,6 +50,11 @@ $(BIN)/python:
 
 .venv/.base: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.tools: Makefile | $(BIN)/python
+	rm -rf .venv/tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge $(TOOLS)
 	touch $@
 
 .venv/.$(GPU) .venv/.test .venv/.lint .venv/.bench .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python

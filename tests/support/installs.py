@@ -2,11 +2,9 @@
 
 import os
 import sys
-from pathlib import Path
 
+from tests.support.commands import ROOT
 from tests.support.pythons import make_venv
-
-ROOT = Path(__file__).parents[2]
 
 # Cloud and cluster libraries look for metadata services unasked. This stops the attempt before
 # anything is sent, in every Python process, and leaves a line for the test to fail on.

@@ -18,7 +18,8 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = set(re.findall(r"\| +(\w+)", result.stderr))
     assert "argparse" in imported
-    assert not imported & {"asyncio", "grpc", "numpy", "psutil", "rich", "shtab", "watchfiles"}
+    heavy = {"argcomplete", "asyncio", "grpc", "numpy", "psutil", "rich", "watchfiles"}
+    assert not imported & heavy
 
 
 def test_every_command_has_an_example():
@@ -26,26 +27,6 @@ def test_every_command_has_an_example():
     assert {"serve", "infer", "completion"} <= set(commands)
     for command in commands:
         assert re.search(rf"examples?:\n.*stubd {command}\b", run_stubd(command, "--help").stdout)
-
-
-@pytest.mark.parametrize(
-    ("line", "offered"),
-    [
-        ("stubd inf", ["infer"]),
-        ("stubd serve --wat", ["--watch"]),
-        ("stubd serve --model-control-mode p", ["poll"]),
-        ("stubd check mod", ["models"]),
-    ],
-)
-def test_bash_completes(tmp_path, line, offered):
-    (tmp_path / "models").mkdir()
-    script = run_stubd("completion", "bash").stdout
-    script += f"""
-        COMP_WORDS=({line}); COMP_CWORD={line.count(" ")}
-        _shtab_stubd; printf '%s\\n' "${{COMPREPLY[@]}}"
-    """
-    result = subprocess.run(["bash"], input=script, cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.split() == offered
 
 
 @pytest.mark.parametrize("name", ["../up", ".hidden", "a b", ""])

@@ -16,14 +16,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import shtab
+    from argcomplete.shell_integration import shellcode
 
-    paths = {"DIR": shtab.DIRECTORY, "PATH": shtab.FILE, "FILE": shtab.FILE}
-    for command in arguments.commands.choices.values():
-        for action in command._actions:
-            if action.metavar in paths:
-                action.complete = paths[action.metavar]
-            elif action.metavar == "BOOL" or "|" in (action.metavar or ""):
-                action.choices = action.metavar.replace("BOOL", "true|false").split("|")
-    print(shtab.complete(arguments.parser, arguments.shell))
+    print(shellcode(["stubd"], shell=arguments.shell, use_defaults=False))
     return 0
+
+
+def answer_shell(
+    parser: argparse.ArgumentParser, commands: dict[str, argparse.ArgumentParser]
+) -> None:
+    """That script runs `stubd` at each Tab, with the line in variables. This answers and exits."""
+    import argcomplete
+    from argcomplete import completers
+
+    files = completers.FilesCompleter()
+    by_placeholder = {
+        "BOOL": completers.ChoicesCompleter(["true", "false"]),
+        "DIR": completers.DirectoriesCompleter(),
+        "FILE": files,
+        "ID|FILE": files,
+        "PATH": files,
+    }
+    served = commands["serve"]._option_string_actions
+    for flag, action in commands["check"]._option_string_actions.items():
+        if flag in served:
+            action.help = served[flag].help  # its --help leaves them out
+    for command in commands.values():
+        for action in command._actions:
+            placeholder = str(action.metavar)
+            if placeholder in by_placeholder:
+                vars(action)["completer"] = by_placeholder[placeholder]
+            elif "|" in placeholder:
+                action.choices = placeholder.split("|")
+    nothing = completers.ChoicesCompleter([])  # where it would offer files
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=nothing)

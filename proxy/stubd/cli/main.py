@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import signal
 import sys
 from typing import NoReturn
@@ -54,8 +55,10 @@ def main() -> NoReturn:
             allow_abbrev=False,
         )
         module.add_arguments(command)
-        command.set_defaults(run=module.run, parser=parser, commands=commands)
+        command.set_defaults(run=module.run)
 
+    if "_ARGCOMPLETE" in os.environ:
+        completion.answer_shell(parser, commands.choices)
     arguments, strangers = parser.parse_known_args()
     if arguments.command is None:
         parser.print_help(sys.stderr)

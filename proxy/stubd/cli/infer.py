@@ -39,11 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--url", metavar="HOST:PORT", help="a gRPC address, after grpcs:// for TLS ($STUBD_URL)")
     add("--header", action="append", default=[], metavar="KEY=VALUE", help="a gRPC header")
     add("--root-cert", metavar="PATH", help="use TLS, and trust this authority")
+    add("--client-cert", metavar="PATH", help="use TLS, and show this certificate")
+    add("--client-key", metavar="PATH", help="that certificate's key, if not in the same file")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log a failed handshake as well
     from stubd.client.printing import Printer
     from stubd.client.remote import RemoteModel, local_address
+    from stubd.client.tls import Tls
     from stubd.client.values import pairs, parameter_value, tensors_for
 
     tell = partial(complain, "infer")
@@ -58,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.model,
         arguments.model_version,
         pairs(arguments.header, "--header"),
-        arguments.root_cert,
+        Tls(arguments.root_cert, arguments.client_cert, arguments.client_key),
     ) as model:
         inputs = tensors_for(given, model.inputs(), tell)
         printer, failed = Printer(as_json=arguments.json), False

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import grpc
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from stubd.client.tls import Tls
 from stubd.client.values import Tell
 from stubd.diagnostics.servers import find_servers, server_with_model
 from stubd.embedded.arrays import Result, copy_out
@@ -56,7 +56,7 @@ class RemoteModel:
     """A context manager, which turns gRPC's errors into ServingErrors."""
 
     def __init__(
-        self, url: str, name: str, version: str, headers: dict[str, str], root_cert: str | None
+        self, url: str, name: str, version: str, headers: dict[str, str], tls: Tls
     ) -> None:
         scheme, _, self._address = url.rstrip("/").rpartition("://")
         if scheme not in ("", "grpc", "grpcs"):
@@ -68,9 +68,8 @@ class RemoteModel:
         options = list(_OPTIONS)
         if self._address.startswith(("127.", "localhost:", "[::1]")):
             options.append(("grpc.enable_http_proxy", 0))
-        if scheme == "grpcs" or root_cert:
-            trusted = grpc.ssl_channel_credentials(_read(root_cert) if root_cert else None)
-            self._channel = grpc.secure_channel(self._address, trusted, options)
+        if scheme == "grpcs" or any(tls):
+            self._channel = grpc.secure_channel(self._address, tls.credentials(), options)
         else:
             self._channel = grpc.insecure_channel(self._address, options)
         self._service = GRPCInferenceServiceStub(self._channel)
@@ -87,7 +86,7 @@ class RemoteModel:
             if "failed to connect" in message:
                 message = (
                     f"cannot reach {self._address}. Is that the gRPC port, and does it need TLS "
-                    f"(--root-cert)? {message.rpartition('last error: ')[2]}"
+                    f"(--root-cert, --client-cert)? {message.rpartition('last error: ')[2]}"
                 )
             raise ServingError(message) from None
 
@@ -130,10 +129,3 @@ def _answer(message: Message) -> Answer:
         message.error_message or None,
         timings and json.loads(timings),
     )
-
-
-def _read(path: str) -> bytes:
-    try:
-        return Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise ServingError(f"cannot read --root-cert {path}: {error.strerror}") from None

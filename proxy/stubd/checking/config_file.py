@@ -40,8 +40,9 @@ class ConfigFile:
     def _field_named_in(self, message: str) -> FieldPath:
         if steps := re.findall(r"step (\d+) \(model", message):
             return "ensemble_scheduling", "step", int(steps[-1])  # of two, the reader
-        if self.config and (found := re.search(r"ensemble output '(.*)' is not written", message)):
-            return "output", [each.name for each in self.config.output].index(found[1])
+        for index, output in enumerate(self.config.output if self.config else ()):
+            if f"ensemble output '{output.name}' is not written" in message:
+                return "output", index
         if "needs the backend" in message:
             return ("backend",) if self._line_of(("backend",)) else ("platform",)
         return ()

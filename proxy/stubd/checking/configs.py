@@ -12,6 +12,7 @@ from stubd.checking.findings import Finding
 from stubd.config.checks import MOST_FAULTS, config_faults
 from stubd.config.placement import place_instances
 from stubd.errors import ServingError
+from stubd.repository.backends import has_backend
 from stubd.schemas import ModelConfig, config_pb
 from stubd.settings import Settings
 from stubd.supervision.limits import Limits
@@ -35,11 +36,18 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
     if config is None:  # the first is the load's error
         yield from map(file.place, islice(syntax_errors(file.path, file.text), 1, MOST_FAULTS))
         return
-    is_whole = settings.disable_auto_complete_config or not _may_complete_itself(config, code)
+    is_ensemble = config.platform == "ensemble" or config.HasField("ensemble_scheduling")
+    if not is_ensemble and not has_backend(config, file.folder, settings):
+        return  # its config is for Triton to judge
+    is_whole = (
+        is_ensemble
+        or settings.disable_auto_complete_config
+        or not _may_complete_itself(config, code)
+    )
     for fault in config_faults(config, file.folder):
         if is_whole or fault.where[-1] not in _COMPLETABLE:
             yield file.at(fault.where, fault.message)
-    for key, value in config.parameters.items():
+    for key, value in () if is_ensemble else config.parameters.items():
         try:
             Limits.of(config_pb.ModelConfig(name=config.name, parameters={key: value}), settings)
         except ServingError as error:
@@ -62,8 +70,6 @@ def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
 
 
 def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:
-    if config.HasField("ensemble_scheduling"):
-        return False
     try:
         is_python = config.backend == "python"
         return not is_python or any(b"auto_complete_config" in file.read_bytes() for file in code)

@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.manual import ROOT, runs
+from tests.support.shell import Shell
+
 pytestmark = pytest.mark.timeout(300)
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -26,8 +29,8 @@ def test_the_ensemble_gives_the_vectors_of_sentence_transformers(server):
     np.testing.assert_allclose(outputs["EMBEDDING"], expected, atol=1e-4)
 
 
-def test_the_client_of_the_embeddings_example_works_with_it(server):
-    client = [sys.executable, EXAMPLES / "embeddings/client.py", "--url", server.address("grpc")]
-    texts = ["a pet", "Interest rates rose.", "The cat sleeps."]
-    ranking = subprocess.check_output([*client, *texts], text=True)
-    assert ranking.splitlines()[0].endswith("The cat sleeps.")
+@runs("examples/embeddings_onnx/README.md", text="stubd serve")
+def test_the_commands_of_the_readme_work(server, tmp_path, text):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = Shell(tmp_path, server).run(text, {"examples/embeddings_onnx": server.repository})
+    assert printed.splitlines()[-2].endswith("The cat sleeps.")

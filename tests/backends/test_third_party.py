@@ -1,28 +1,35 @@
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.environments import load
+from tests.support.manual import runs
 from tests.support.models import parameter, write_models
-from tests.support.pythons import make_venv, make_wheel, uv
+from tests.support.pythons import make_venv, uv
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
-BACKEND = re.search(r"(?s)```python\n(.*?)```", MANUAL)[1]
+BACKEND = runs("docs/backends.md", code="matrix.txt")
+PACKAGE = runs("docs/backends.md", code="matrix.txt", entry_point="project.entry-points")
 EXPLICIT = "--model-control-mode=explicit"
 
 
 @pytest.fixture
-def wheel(tmp_path):
+def wheel(tmp_path, code, entry_point):
     files = {
         "matrices/__init__.py": "",
-        "matrices/code.py": BACKEND,
+        "matrices/code.py": code,
         "matrices/backend.py": "from .code import TritonPythonModel",
     }
-    entry_points = "[stubd.backends]\nmatrix = matrices.backend:TritonPythonModel"
-    return make_wheel(tmp_path, "matrices", "1.0", files, entry_points)
+    files["pyproject.toml"] = f'''{entry_point}
+        [project]
+        name = "matrices"
+        version = "1.0"
+        [build-system]
+        requires = ["hatchling"]
+        build-backend = "hatchling.build"'''
+    write_models(tmp_path, {"project": files})
+    uv("build", "--wheel", "--python", sys.executable, tmp_path / "project")
+    return next(tmp_path.glob("project/dist/*.whl"))
 
 
 def matrix_model(config=""):
@@ -33,16 +40,19 @@ def assert_multiplies(server):
     assert server.infer("m", X=np.array([[1.0, 1.0]]))["Y"].tolist() == [[4, 6]]
 
 
-def test_a_backend_in_the_backend_directory_serves(serve, tmp_path):
-    write_models(tmp_path, {"matrix": {"model.py": BACKEND}})
+@BACKEND
+def test_a_backend_in_the_backend_directory_serves(serve, tmp_path, code):
+    write_models(tmp_path, {"matrix": {"model.py": code}})
     assert_multiplies(serve({"m": matrix_model()}, f"--backend-directory={tmp_path}"))
 
 
+@PACKAGE
 def test_a_backend_installed_beside_the_server_serves(serve, wheel, tmp_path):
     uv("pip", "install", "--python", sys.executable, "--target", tmp_path / "site", wheel)
     assert_multiplies(serve({"m": matrix_model()}, env={"PYTHONPATH": str(tmp_path / "site")}))
 
 
+@PACKAGE
 def test_a_backend_installed_in_the_models_environment_serves(serve, wheel, tmp_path):
     venv = make_venv(tmp_path / "venv", sys.executable, "numpy", wheel)
     model = matrix_model(parameter("EXECUTION_ENV_PATH", venv))

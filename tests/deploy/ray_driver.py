@@ -1,12 +1,16 @@
 """Drives a two-node Ray cluster and prints what it saw, for test_ray.py to judge."""
 
+import io
 import json
 import os
+import runpy
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +21,9 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 import stubd
-from stubd.ray_serve import app
 
 CALLERS = 4
-repository, port, report = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+port, report = int(sys.argv[1]), Path(sys.argv[2])
 seen = {}
 
 
@@ -41,6 +44,19 @@ def refusal(response):
 def post(path, body):
     reply = requests.post(f"http://127.0.0.1:{port}/{path}", data=body, timeout=60)
     return reply.status_code, reply.json()
+
+
+def run_the_manuals_commands(address):
+    commands = Path("commands").read_text().replace("serve run", "serve run --non-blocking")
+    env = os.environ | {"RAY_ADDRESS": address}
+    printed = subprocess.check_output(["bash", "-ec", commands], env=env, text=True)
+    seen["commands"] = printed.splitlines()[-1]
+
+
+def run_the_manuals_program():
+    with redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path("program")
+    seen["program"] = printed.getvalue()
 
 
 def try_each_call(handle):
@@ -109,9 +125,12 @@ with tempfile.TemporaryDirectory(prefix="ray") as short_enough_for_sockets:
         cluster.add_node(**node)
         ray.init(address=cluster.address, log_to_driver=False)
         serve.start(http_options={"host": "127.0.0.1", "port": port}, proxy_location="HeadOnly")
-        deployed = serve.run(app({"repository": repository, "replicas": "2"}))
+        run_the_manuals_commands(cluster.address)
+        deployed = serve.get_app_handle("default")
         try_each_call(deployed)
         kill_a_replica_under_load(deployed)
+        serve.delete("default")
+        run_the_manuals_program()
         serve.shutdown()
     finally:
         ray.shutdown()

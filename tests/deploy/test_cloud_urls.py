@@ -6,6 +6,7 @@ import pytest
 
 from stubd.cloud.urls import CREDENTIALS_VARIABLE, locate
 from stubd.errors import ServingError
+from tests.support.manual import runs
 
 AZURE = {"account_name": "me", "account_key": None, "anon": False}
 
@@ -79,3 +80,12 @@ def test_a_faulty_credential_file_is_named(credentials, text):
         credentials.write_text(text)
     with pytest.raises(ServingError, match=CREDENTIALS_VARIABLE):
         locate("s3://a")
+
+
+@runs("docs/deployment.md", text="secret_key")
+def test_the_credential_file_of_the_manual_is_understood(credentials, text):
+    credentials.write_text(text)
+    assert locate("s3://bucket").options == {"profile": "default"}
+    assert locate("s3://other/models").options["client_kwargs"] == {"region_name": "eu-west-1"}
+    assert locate("gs://bucket").options == {"token": "/secrets/service-account.json"}
+    assert locate("as://me/a").options["account_key"] == "..."

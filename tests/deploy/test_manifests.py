@@ -7,14 +7,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-import requests
 import yaml
 
 from stubd.cli.serve_flags import add_serve_flags, settings_from
 from tests.support.installs import ROOT
-from tests.support.models import model
+from tests.support.models import model, signature
+from tests.support.prometheus import prometheus
 from tests.support.pythons import make_venv, uv
+from tests.support.waiting import wait_until
 
 FOLDER = ROOT / "deploy" / "kubernetes"
 KUBERNETES_VERSIONS = ["1.29", "1.37"]  # the first with sidecar containers on, and the newest
@@ -145,12 +147,19 @@ def test_the_sidecar_and_triton_share_an_address_and_shared_memory():
         assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
 
 
-def test_the_autoscaler_reads_metrics_that_stubd_has(server):
-    [rule] = yaml.safe_load((FOLDER.parent / "prometheus-adapter.yaml").read_text())["rules"][
-        "custom"
-    ]
-    [metric] = resources("autoscaler.yaml")[0]["spec"]["metrics"]
+def test_the_adapters_query_gives_the_autoscaler_the_mean_queue_time(serve, tmp_path):
+    values = yaml.safe_load((FOLDER.parent / "prometheus-adapter.yaml").read_text())
+    [rule], [metric] = values["rules"]["custom"], resources("autoscaler.yaml")[0]["spec"]["metrics"]
     assert metric["pods"]["metric"]["name"] == rule["name"]["as"]
-    page = requests.get(server.url("/metrics", "metrics"), timeout=60).text
-    names = re.findall(r"(\w+)\{", rule["seriesQuery"] + " " + rule["metricsQuery"])
-    assert names and all(f"\n{name}{{" in page for name in names)
+    mean = rule["metricsQuery"].replace("<<.LabelMatchers>>", 'namespace="n",pod=~"p|q"')
+    mean = mean.replace("<<.GroupBy>>", "pod")
+
+    delayed = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 100000 }"
+    server = serve({"m": model(config=delayed + signature())})
+    with prometheus(server, tmp_path, namespace="n", pod="p") as query:
+        assert wait_until(lambda: query(mean), "two scrapes") == [({"pod": "p"}, 0)]
+        assert query(rule["seriesQuery"])
+        server.infer("m", IN=np.float32([[1]]))
+        waited = int(server.statistics("m")["inference_stats"]["queue"]["ns"]) / 1e9
+        wait_until(lambda: query(mean)[0][1], "the request to be scraped")
+        assert query(mean)[0][1] == pytest.approx(waited, rel=0.01)

@@ -13,10 +13,13 @@ import pytest
 
 from tests.support.embedded import MIRROR, Scratch
 from tests.support.installs import ROOT, Fence, install_stubd
+from tests.support.manual import block, runs
 from tests.support.models import model, write_models
 
 pytestmark = pytest.mark.timeout(600)
 
+PAGE = "docs/deployment.md"
+SNIPPETS = {"commands": "serve run", "program": "Stubd.options"}
 WHOAMI = """
     class TritonPythonModel:
         def execute(self, requests):
@@ -43,11 +46,13 @@ def seen(tmp_path_factory, dead_end):
     folder = tmp_path_factory.mktemp("ray")
     python = install_stubd(folder / "venv", extra="ray")
     write_models(folder / "models", {"mirror": MIRROR, "whoami": model(WHOAMI)})
-    shutil.copytree(ROOT / "models" / "countdown", folder / "models" / "countdown")
+    for name in "add_sub", "countdown", "echo":
+        shutil.copytree(ROOT / "models" / name, folder / "models" / name)
     fence = Fence(folder)
     # Without this file, Ray asks the clouds' metadata services where it is, usage stats or not.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     env = fence.env | {
+        "PATH": f"{python.parent}{os.pathsep}{fence.env['PATH']}",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": dead_end,  # it reports even that they are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
@@ -55,10 +60,13 @@ def seen(tmp_path_factory, dead_end):
     }
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    for name, words in SNIPPETS.items():
+        text = block(PAGE, words).text.replace("/srv/models", str(folder / "models"))
+        (folder / name).write_text(text.replace("localhost:8000", f"127.0.0.1:{port}"))
     driver, report, log = Path(__file__).with_name("ray_driver.py"), folder / "seen", folder / "log"
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [python, driver, folder / "models", str(port), report],
+            [python, driver, str(port), report],
             cwd=folder,
             env=env,
             stdout=output,
@@ -72,6 +80,13 @@ def seen(tmp_path_factory, dead_end):
             os.killpg(process.pid, signal.SIGKILL)
     fence.check()
     return json.loads(report.read_text()) | {"finalized": Scratch(folder).marks("finalized")}
+
+
+@runs(PAGE, **SNIPPETS)
+def test_the_commands_and_the_program_of_the_manual_work(seen, commands, program):
+    """The driver has run both."""
+    assert json.loads(seen["commands"])["outputs"]["OUTPUT0"] == [[2, 3, 4, 5]]
+    assert seen["program"] == "[3]\n[2]\n[1]\n"
 
 
 def test_a_handle_carries_arrays_streams_and_errors(seen):
@@ -105,4 +120,4 @@ def test_a_killed_replica_takes_its_stubs_along(seen):
 
 
 def test_shutting_down_runs_finalize_in_each_replica(seen):
-    assert len(seen["finalized"]) == 2
+    assert len(seen["finalized"]) == 4  # two of `serve run`, and the program's two

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from tests.support.examples import EXAMPLES, SECONDS_TO_START, run_client
+from tests.support.manual import ROOT, runs
+from tests.support.shell import Shell
 
 pytestmark = pytest.mark.timeout(SECONDS_TO_START + 120)
 TEXTS = ["The cat sleeps.", "", "Größe – 東京 🙂", "long " * 400, "Interest rates rose."]
@@ -40,3 +42,10 @@ def test_requests_that_share_a_batch_each_get_their_own_rows(server, expected):
 def test_the_client_ranks_by_meaning(server):
     lines = run_client(server, "a pet", "Interest rates rose.", "The cat sleeps.").splitlines()
     assert [line.split(maxsplit=1)[1] for line in lines] == [TEXTS[0], TEXTS[-1]]
+
+
+@runs("examples/embeddings/README.md", text="stubd serve")
+def test_the_commands_of_the_readme_work(server, tmp_path, text):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = Shell(tmp_path, server).run(text)
+    assert printed.splitlines()[-2].endswith("The cat sleeps.")

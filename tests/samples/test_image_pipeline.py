@@ -7,6 +7,8 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from tests.support.examples import EXAMPLES, SECONDS_TO_START, run_client
+from tests.support.manual import ROOT, runs
+from tests.support.shell import Shell
 
 pytestmark = pytest.mark.timeout(SECONDS_TO_START + 120)
 PHOTOGRAPHS = distribution("scikit-learn").locate_file("sklearn/datasets/images")
@@ -77,3 +79,10 @@ def test_a_truncated_file_is_an_invalid_argument(server, length):
 
 def test_the_client_prints_the_labels(server):
     assert "daisy" in run_client(server, DAHLIA)
+
+
+@runs("examples/image_pipeline/README.md", text="stubd serve")
+def test_the_commands_of_the_readme_work(server, tmp_path, text):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = Shell(tmp_path, server).run(text, {"PHOTOGRAPH.jpg": PAGODA})
+    assert any(label.decode() in printed for label in BUILDINGS)

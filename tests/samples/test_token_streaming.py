@@ -6,6 +6,8 @@ import subprocess
 import pytest
 
 from tests.support.examples import EXAMPLES, SECONDS_TO_START, client_command, run_client
+from tests.support.manual import ROOT, runs
+from tests.support.shell import Shell
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(SECONDS_TO_START + 120)
@@ -73,3 +75,10 @@ def test_hanging_up_stops_the_generation(server):
 
 def test_more_tokens_than_the_model_can_see_are_refused(server):
     assert "at most 1024" in server.post(PATH, {"PROMPT": "Hi", "MAX_TOKENS": 1024}).text
+
+
+@runs("examples/token_streaming/README.md", text="stubd serve")
+def test_the_commands_of_the_readme_work(server, tmp_path, text):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = Shell(tmp_path, server).run(text, {": 500": ": 5"})
+    assert printed.startswith("The meaning of life is") and printed.count("data: ") == 5

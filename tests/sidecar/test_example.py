@@ -1,12 +1,9 @@
-import subprocess
-import sys
-from pathlib import Path
-
-EXAMPLE = Path(__file__).parents[2] / "examples/sidecar"
+from tests.support.manual import ROOT, runs
+from tests.support.shell import Shell
 
 
-def test_the_example_prints_what_its_readme_says(tritonserver):
-    printed = subprocess.check_output([sys.executable, EXAMPLE / "run.py"], text=True)
-    answers = [line for line in printed.splitlines() if not line.startswith("+")]
-    assert len(answers) == 2
-    assert "\n".join(answers) in (EXAMPLE / "README.md").read_text()
+@runs("examples/sidecar/README.md", command="run.py", shown="stubd in front:")
+def test_the_example_prints_what_its_readme_says(tritonserver, tmp_path, command, shown):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    printed = Shell(tmp_path).run(command).splitlines()
+    assert [line for line in printed if not line.startswith("+")] == shown.splitlines()

@@ -7,29 +7,30 @@ import shutil
 import requests
 
 from tests.support.commands import ROOT, crash_id, stubd
+from tests.support.manual import runs_all
 
 PAGE = (ROOT / "docs/debugging.md").read_text()
 # What differs from run to run: ids, pids, times, sizes and addresses.
 VARIES = re.compile(r"\b(0x[0-9a-f]+|[0-9a-f]{8}|\d{3,}|\d+s|\d+ MiB)\b")
 
 
-def steps():
-    for block in re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL):
-        for step in re.split(r"(?m)^\$ ", block.replace("\\\n", ""))[1:]:
-            command, _, shown = step.partition("\n")
-            yield shlex.split(command), shown
+def steps(text):
+    for step in re.split(r"(?m)^\$ ", text.replace("\\\n", ""))[1:]:
+        command, _, shown = step.partition("\n")
+        yield shlex.split(command), shown
 
 
 def essence(text):
     return [" ".join(VARIES.sub("_", line).split()) for line in text.splitlines()]
 
 
-def test_the_walk_leads_from_the_failed_request_to_the_line(serve, tmp_path, monkeypatch):
+@runs_all("docs/debugging.md", "console")
+def test_the_walk_leads_from_the_failed_request_to_the_line(serve, tmp_path, monkeypatch, text):
     shutil.copytree(ROOT / "models/crash", tmp_path / "models/crash")
     server = serve(tmp_path / "models")
     monkeypatch.chdir(tmp_path)
     ids, ran = {}, []
-    for words, shown in steps():
+    for words, shown in steps(text):
         if words[0] == "curl":
             url = server.url(words[1].removeprefix("localhost:8000"))
             output = requests.post(url, words[3], timeout=60).text

@@ -1,9 +1,9 @@
-"""Background tasks that are neither lost to the garbage collector nor fail in silence."""
+"""Work for later: tasks that are neither lost nor fail in silence, and calls that coalesce."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from stubd.log import log
@@ -23,6 +23,26 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("a background task failed", exc_info=error)
+
+
+def once_a_turn(
+    loop: asyncio.AbstractEventLoop, action: Callable[[], object]
+) -> Callable[[], None]:
+    """A function that has `action` run after this turn of the loop, however often it is called."""
+    is_due = False
+
+    def run() -> None:
+        nonlocal is_due
+        is_due = False
+        action()
+
+    def soon() -> None:
+        nonlocal is_due
+        if not is_due:
+            is_due = True
+            loop.call_soon(run)
+
+    return soon
 
 
 async def all_or_nothing(*coroutines: Coroutine[Any, Any, _Result]) -> list[_Result]:

@@ -1,9 +1,9 @@
 """The health record at the start of a stub's segment: native 64-bit integers.
 
     0        8         16               24
-    +--------+---------+----------------+-----------------+
-    | flag   | state   | state since ns | batches started |
-    +--------+---------+----------------+-----------------+
+    +--------+---------+----------------+
+    | flag   | state   | state since ns |
+    +--------+---------+----------------+
 
 The proxy clears the flag and a stub that is free to work sets it again. All else is the stub's
 alone. Times are CLOCK_MONOTONIC, which every process on the host shares.
@@ -12,7 +12,7 @@ alone. Times are CLOCK_MONOTONIC, which every process on the host shares.
 from enum import IntEnum
 
 RECORD_BYTES = 64
-_FLAG, _STATE, _SINCE, _BATCHES = range(4)
+_FLAG, _STATE, _SINCE = range(3)
 
 
 class StubState(IntEnum):
@@ -21,9 +21,6 @@ class StubState(IntEnum):
     IDLE = 2
     EXECUTING = 3
     FINALIZING = 4
-
-
-_EXECUTING = StubState.EXECUTING  # a member takes five times as long to look up
 
 
 class HealthRecord:
@@ -47,10 +44,6 @@ class HealthRecord:
         fields[_STATE] = state
         fields[_FLAG] = 1
 
-    def start_batch(self, now_ns: int) -> None:
-        self.enter(_EXECUTING, now_ns)
-        self._fields[_BATCHES] += 1
-
     @property
     def state(self) -> StubState:
         return StubState(self._fields[_STATE])
@@ -58,7 +51,3 @@ class HealthRecord:
     @property
     def state_since_ns(self) -> int:
         return self._fields[_SINCE]
-
-    @property
-    def batches_started(self) -> int:
-        return self._fields[_BATCHES]

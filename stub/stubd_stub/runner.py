@@ -31,7 +31,7 @@ from stubd_stub.tracebacks import headline, location, model_traceback
 
 _TICK_SECONDS = 0.5
 _TRIM_NS = 2_000_000_000
-_IDLE = StubState.IDLE
+_IDLE, _EXECUTING = StubState.IDLE, StubState.EXECUTING  # an enum is slow to look into
 
 
 class Runner:
@@ -112,7 +112,7 @@ class Runner:
             return
         batch = Batch(self._responder, key, records)
         context.running[key] = batch.request_keys
-        self._health.start_batch(batch.taken_ns)
+        self._health.enter(_EXECUTING, batch.taken_ns)
         if len(records) > 1:
             self._link.spinner.rest()
         current_batch.set(key)

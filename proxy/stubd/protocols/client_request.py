@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stubd.errors import ServingError
 from stubd.gpu.regions import CudaRegion
 from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Tensor
 from stubd.protocols.classification import classify
-from stubd.protocols.frontend import Frontend
 from stubd.protocols.regions import Place
+
+if TYPE_CHECKING:
+    from stubd.protocols.frontend import Frontend
 
 _KINDS: dict[str, tuple[type, ...]] = {
     "sequence_id": (int, str),
@@ -72,6 +74,14 @@ class ClientRequest(Request):
             # A forwarded header wins: a gateway may have set it, and the body is the client's.
             self.parameters = rest if self.parameters is None else rest | self.parameters
 
+    def take_terms(self, other: ClientRequest) -> None:
+        """All but its id, inputs and regions. They are shared, so none may change in place."""
+        self.form, self.parameters, self.outputs = other.form, other.parameters, other.outputs
+        self.correlation_id, self.flags = other.correlation_id, other.flags
+        self.priority, self.timeout_us = other.priority, other.timeout_us
+        self.binary, self.binary_by_default = other.binary, other.binary_by_default
+        self.classes, self.wants_empty_final = other.classes, other.wants_empty_final
+
     def input_from_region(self, name: str, parameters: dict[str, Any]) -> bytes | memoryview | None:
         frontend = self.frontend
         place = frontend.regions.place(name, parameters)
@@ -117,8 +127,7 @@ class ClientRequest(Request):
         return finished
 
     def charge(self, size: int) -> None:
-        self.frontend.check_room(size)
-        self.frontend.bytes_in_flight += size
+        self.frontend.charge(size)
         self.charged += size
 
     def refund(self) -> None:

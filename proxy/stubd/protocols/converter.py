@@ -9,17 +9,16 @@ from __future__ import annotations
 import asyncio
 import io
 import pickle
-import signal
 import socket
 import struct
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stubd.errors import ServingError
+from stubd.protocols.assistant import Assistant, channel_to_proxy
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
@@ -35,7 +34,7 @@ class Converter:
     def __init__(self, allocate: Allocate) -> None:
         self._allocate = allocate
         self._turn = asyncio.Lock()
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._assistant = Assistant(__name__, socket.SOCK_STREAM, _reap_aside)
         self._idle: asyncio.TimerHandle | None = None
 
     async def run(
@@ -45,8 +44,10 @@ class Converter:
         async with self._turn:
             if not is_wanted():
                 raise ServingError("Request was cancelled", Code.CANCELLED)
+            if self._idle is not None:
+                self._idle.cancel()
             try:
-                channel = self._start()
+                channel = self._assistant.channel()
                 result, error = await asyncio.to_thread(self._ask, channel, (function, arguments))
             except BaseException as failure:
                 self.stop()  # it may be half-way through a message
@@ -60,33 +61,16 @@ class Converter:
         return result  # type: ignore[no-any-return]
 
     def stop(self) -> None:
-        if self._child is not None:
-            (process, channel), self._child = self._child, None
-            process.kill()
-            channel.close()
-            # Freeing its gigabytes takes a while.
-            asyncio.get_running_loop().run_in_executor(None, process.wait)
-
-    def _start(self) -> socket.socket:
-        if self._idle is not None:
-            self._idle.cancel()
-        if self._child is not None and self._child[0].poll() is not None:
-            self.stop()
-        if self._child is None:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-m", __name__],
-                    stdin=theirs.fileno(),
-                    cwd="/",  # `-m` would import from the server's working directory
-                    start_new_session=True,  # it ends when its socket does, not on Ctrl-C
-                )
-            self._child = process, ours
-        return self._child[1]
+        self._assistant.stop()
 
     def _ask(self, channel: socket.socket, job: object) -> Any:
         _send(channel, job)
         return _receive(channel, self._allocate)
+
+
+def _reap_aside(process: subprocess.Popen[bytes]) -> None:
+    """Freeing its gigabytes takes a while."""
+    asyncio.get_running_loop().run_in_executor(None, process.wait)
 
 
 def _send(channel: socket.socket, value: object) -> None:
@@ -141,9 +125,8 @@ def _serve_one(channel: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requests drain after a service is told to stop
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # its death costs one request
-    with socket.socket(fileno=0) as proxy, suppress(EOFError, ConnectionError):
+    with channel_to_proxy() as proxy, suppress(EOFError, ConnectionError):
         while True:
             _serve_one(proxy)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import mmap
 import os
 import resource
-import signal
 import socket
 import struct
 import subprocess
@@ -19,6 +18,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stubd.copying import copy_into
+from stubd.protocols.assistant import Assistant, channel_to_proxy
 from stubd_shm.heap import Heap
 
 _JOB = struct.Struct("QQQ?")
@@ -36,25 +36,14 @@ class Job(NamedTuple):
 
 class Copier:
     def __init__(self, heap: int) -> None:
-        self._heap = heap
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # Its end is waited for, since it might yet write to a block that is about to be reused.
+        self._assistant = Assistant(__name__, socket.SOCK_SEQPACKET, subprocess.Popen.wait, heap)
+        self.stop = self._assistant.stop
 
     def start(self) -> socket.socket:
-        if self._child is not None and self._child[0].poll() is not None:
-            self.stop()
-        if self._child is None:
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            ours.settimeout(_PATIENCE_SECONDS)
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(self._heap)],
-                    stdin=theirs.fileno(),
-                    cwd="/",  # `-m` would import from the server's working directory
-                    pass_fds=[self._heap],
-                    start_new_session=True,  # it ends when its socket does, not on Ctrl-C
-                )
-            self._child = process, ours
-        return self._child[1]
+        channel = self._assistant.channel()
+        channel.settimeout(_PATIENCE_SECONDS)
+        return channel
 
     def copy(self, job: Job, region: int) -> bool:
         with suppress(OSError):
@@ -62,21 +51,14 @@ class Copier:
             socket.send_fds(channel, [_JOB.pack(*job)], [region])
             if channel.recv(1) == _DONE:
                 return True
-        self.stop()  # before the block is reused, which it might yet write to
+        self.stop()
         return False
 
     def unmap(self) -> None:
         """A mapping would keep an unregistered region's memory from being freed."""
-        if self._child is not None:
+        if self._assistant.was_started:
             with suppress(OSError):
-                self._child[1].send(_UNMAP)
-
-    def stop(self) -> None:
-        if self._child is not None:
-            (process, channel), self._child = self._child, None
-            channel.close()
-            process.kill()
-            process.wait()
+                self.start().send(_UNMAP)
 
 
 def _serve(channel: socket.socket, heap: Heap) -> None:
@@ -102,5 +84,4 @@ def _serve(channel: socket.socket, heap: Heap) -> None:
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # its crash is routine, and has tensors in it
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requests drain after a service is told to stop
-    _serve(socket.socket(fileno=0), Heap(int(sys.argv[1])))
+    _serve(channel_to_proxy(), Heap(int(sys.argv[1])))

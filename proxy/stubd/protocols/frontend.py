@@ -80,6 +80,10 @@ class Frontend:
                 Code.OVERLOADED,
             )
 
+    def charge(self, size: int) -> None:
+        self.check_room(size)
+        self.bytes_in_flight += size
+
     async def inflate(
         self, body: bytes | memoryview, encoding: bytes, limit: int, declared: Declared
     ) -> bytearray:

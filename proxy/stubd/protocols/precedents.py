@@ -7,13 +7,11 @@ quarter of the proxy's work on a small one, so what it gave is remembered under 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.inference.signature import form_of
 from stubd.memo import Memo
-
-if TYPE_CHECKING:
-    from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.client_request import ClientRequest
 
 LONGEST_KEY_BYTES = 4 << 10
 
@@ -48,35 +46,11 @@ class Precedent:
         pairs = zip(request.inputs, places, strict=True)
         self._tensors = [(*tensor[:3], place) for tensor, place in pairs]
         request.form = repr(form_of(request))  # a string keeps its hash
-        # Requests share these, so nothing may change one in place.
-        self._terms = (
-            request.form,
-            request.parameters,
-            request.correlation_id,
-            request.flags,
-            request.priority,
-            request.timeout_us,
-            request.outputs,
-            request.classes,
-            request.binary,
-            request.binary_by_default,
-            request.wants_empty_final,
-        )
+        self._terms = ClientRequest(request.frontend)
+        self._terms.take_terms(request)
 
     def repeat(self, request: ClientRequest, data: Any) -> None:
         request.inputs = inputs = []
         for name, datatype, shape, place in self._tensors:
             inputs.append((name, datatype, shape, data[place]))
-        (
-            request.form,
-            request.parameters,
-            request.correlation_id,
-            request.flags,
-            request.priority,
-            request.timeout_us,
-            request.outputs,
-            request.classes,
-            request.binary,
-            request.binary_by_default,
-            request.wants_empty_final,
-        ) = self._terms
+        request.take_terms(self._terms)

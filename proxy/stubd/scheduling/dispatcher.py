@@ -19,6 +19,7 @@ from stubd.scheduling.limiter import Claim
 from stubd.scheduling.ordering import Ordering
 from stubd.scheduling.quarantine import Quarantine
 from stubd.scheduling.sequence import SequenceBatcher
+from stubd.tasks import once_a_turn
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
@@ -42,13 +43,13 @@ class Dispatcher:
     def __init__(self, model: Model) -> None:
         config, services = model.config, model.services
         self._model = model
-        self._loop = services.loop
+        # Dispatches once all that has arrived in this turn of the loop is queued.
+        self.wake = once_a_turn(services.loop, self._dispatch)
         self._limiter = services.limiter
         self._most_waiting = services.settings.max_queued_requests
         self._seats: deque[Seat] = deque()  # whose turn is next comes first
         self._seats_made = 0
         self._alarm = Alarm(self.wake)
-        self._awake = False
         self._quarantine = Quarantine()
         self._suspects_seen = 0
         self._calls: deque[Request] = deque()  # from other models; kept only for the limiter
@@ -89,8 +90,7 @@ class Dispatcher:
         request.holder = self
         if request.from_model and any(seat.claim for seat in self._seats):
             self._calls.append(request)
-        if not self._awake:
-            self.wake()
+        self.wake()
 
     def withdraw(self, request: Request) -> None:
         self._quarantine.waiting.pop(request.key, None)
@@ -187,14 +187,7 @@ class Dispatcher:
 
     # Dispatching.
 
-    def wake(self) -> None:
-        """Dispatches once all that has arrived in this turn of the loop is queued."""
-        if not self._awake:
-            self._awake = True
-            self._loop.call_soon(self._dispatch)
-
     def _dispatch(self) -> None:
-        self._awake = False
         now_ns = monotonic_ns()
         batcher, seats, detained = self.batcher, self._seats, self._quarantine.waiting
         refused: list[Seat] = []

@@ -28,6 +28,7 @@ from stubd.protocols.grpc.methods import Metadata
 from stubd.protocols.grpc.outflow import Outflow, Stream
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.protocols.stalls import WriteWatch
+from stubd.tasks import once_a_turn
 from stubd_shm.messages import INLINE_BYTES
 
 MAX_STREAMS = 10_000
@@ -59,14 +60,15 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def __init__(self, frontend: Frontend) -> None:
         # For the life of the connection.
         self.frontend = frontend
-        self._loop = frontend.services.loop
+        # All the answers of one turn of the loop leave in one write.
+        self._flush_soon = once_a_turn(frontend.services.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
         self._outflow = Outflow(frontend, self._on_ended)
         self._streams: dict[int, Stream] = {}
         self._write_watch = WriteWatch()
         self._last_stream = self._received = self._written = self._quiet_seconds = 0
         self._awaits_preface = True
-        self._will_flush = self._is_closing = self._is_over = False
+        self._is_closing = self._is_over = False
 
         # For a frame that has come only in part.
         self._unparsed = b""
@@ -255,12 +257,11 @@ class GrpcConnection(asyncio.BufferedProtocol):
         fields = metadata.headers.items()
         size = _STREAM_BYTES + sum(len(name) + len(value) + _FIELD_BYTES for name, value in fields)
         try:
-            self.frontend.check_room(size)
+            self.frontend.charge(size)
         except ServingError as error:
             stream.rpc.fail(error)
             return False
         stream.charged = size
-        self.frontend.bytes_in_flight += size
         return True
 
     def _widen(self, stream_id: int, size: int) -> None:
@@ -307,8 +308,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
     ) -> None:
         if (stream := self._streams.get(stream_id)) is not None:
             self._outflow.send(stream, headers, parts, size, trailers)
-            if not self._will_flush:
-                self._flush_soon()
+            self._flush_soon()
 
     def give_up(self, stream_id: int) -> None:
         if stream := self._streams.get(stream_id):
@@ -358,14 +358,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._outflow.ready.append(control)
         self._flush_soon()
 
-    def _flush_soon(self) -> None:
-        """All the answers of one turn of the loop leave in one write."""
-        if not self._will_flush:
-            self._will_flush = True
-            self._loop.call_soon(self._flush)
-
     def _flush(self) -> None:
-        self._will_flush = False
         outflow = self._outflow
         if self._is_over or outflow.is_blocked:
             if len(outflow.ready) > _MOST_UNREAD_REPLIES:

@@ -186,9 +186,7 @@ class Rpc:
         return self.connection.frontend.body_buffer(size, first_tensor_offset(start))
 
     def _charge(self, size: int) -> None:
-        frontend = self.connection.frontend
-        frontend.check_room(size)
-        frontend.bytes_in_flight += size
+        self.connection.frontend.charge(size)
         self.charged += size
 
     def _refund(self, size: int) -> None:

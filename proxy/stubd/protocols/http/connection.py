@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from functools import lru_cache
-from http import HTTPStatus
 from typing import cast
-
-import orjson
 
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.request import Request
 from stubd.memo import Memo
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend, as_serving_error, forwarded
+from stubd.protocols.http.answers import JSON, answer_head, error_json
 from stubd.protocols.http.head import (
     BLANK_LINE,
     MAX_HEAD_BYTES,
@@ -24,14 +21,10 @@ from stubd.protocols.http.head import (
     HttpError,
 )
 from stubd.protocols.stalls import WriteWatch
-from stubd.protocols.status import HTTP_STATUS, shortened
+from stubd.protocols.status import HTTP_STATUS
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
-JSON = b"Content-Type: application/json\r\n"
-_STATUS_LINES = {
-    each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n".encode() for each in HTTPStatus
-}
 _JOINED_BYTES = 32 << 10  # above this, copying parts together costs more than writing them apart
 _READ_AHEAD_BYTES = 256 << 10
 _LINGER_SECONDS = 5
@@ -263,8 +256,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self.reply_error(as_serving_error(error))
 
     def charge(self, size: int) -> None:
-        self.frontend.check_room(size)
-        self.frontend.bytes_in_flight += size
+        self.frontend.charge(size)
         self._charged += size
 
     def _refund(self) -> None:
@@ -280,7 +272,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         size = 0
         for part in parts:
             size += len(part)
-        start = _answer_head(status, fields, size, self._connection_field())
+        start = answer_head(status, fields, size, self._connection_field())
         if self._head is not None and self._head.wants_only_head:
             self.transport.write(start)
         elif size <= _JOINED_BYTES:
@@ -299,7 +291,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._is_closing |= not self._head.is_modern
         fields += b"Transfer-Encoding: chunked\r\n" if self._head.is_modern else b""
         if not self.is_lost:
-            self.transport.write(_answer_head(status, fields, None, self._connection_field()))
+            self.transport.write(answer_head(status, fields, None, self._connection_field()))
 
     def stream(self, data: bytes) -> None:
         """All that is streamed in one turn of the loop goes out as one chunk."""
@@ -360,13 +352,3 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._is_discarding = True
         self._quiet_seconds = 0
         self.reply_error(error)
-
-
-@lru_cache(1024)
-def _answer_head(status: int, fields: bytes, size: int | None, connection: bytes) -> bytes:
-    length = b"" if size is None else b"Content-Length: %d\r\n" % size
-    return b"".join((_STATUS_LINES[status], fields, length, connection, b"\r\n"))
-
-
-def error_json(error: ServingError) -> bytes:
-    return orjson.dumps({"error": shortened(error.message).encode(errors="replace").decode()})

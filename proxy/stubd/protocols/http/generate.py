@@ -15,7 +15,8 @@ from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import TensorSpec, shape_text
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.frontend import as_serving_error
-from stubd.protocols.http.connection import JSON, HttpConnection, error_json
+from stubd.protocols.http.answers import JSON, error_json
+from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import HttpRequest, model_of
 from stubd.protocols.http.json_data import (

@@ -19,7 +19,8 @@ from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import shape_text
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.frontend import as_serving_error
-from stubd.protocols.http.connection import JSON, HttpConnection
+from stubd.protocols.http.answers import JSON
+from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import reply_encoded
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.json_data import (

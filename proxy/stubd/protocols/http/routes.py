@@ -13,7 +13,8 @@ import orjson
 from stubd.errors import ServingError
 from stubd.protocols.frontend import Frontend, as_serving_error, check_key
 from stubd.protocols.http import control
-from stubd.protocols.http.connection import JSON, HttpConnection
+from stubd.protocols.http.answers import JSON
+from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import decoding, reply_encoded
 from stubd.protocols.http.generate import generate, generate_stream
 from stubd.protocols.http.head import Body, Handler, Head, HttpError

@@ -1,10 +1,12 @@
 """Every case and its goal."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bench.drivers.beside import Beside
 from bench.drivers.light_grpc import LightGrpc
 from bench.drivers.perf_analyzer import PerfAnalyzer
 from bench.drivers.wrk import Wrk
@@ -35,7 +37,7 @@ def faster(times: float, *others: Goal) -> tuple[Goal, ...]:
 BUSY = faster(3, Better("p99", 1))
 BULK = faster(1, Better("cpu", 2))
 WITH_DIRECT = (*SERVERS, "direct")
-CONTENDERS = (*WITH_DIRECT, "mosec")
+CONTENDERS = (*WITH_DIRECT, "mosec", "floor")
 
 HTTP = PerfAnalyzer("http")
 GRPC = PerfAnalyzer("grpc")
@@ -82,6 +84,10 @@ ONE_MODEL = (Model("identity"),)
 TWENTY_MODELS = tuple(Model(f"identity_{i}", copy_of="identity") for i in range(20))
 TWENTY_INSTANCES = (Model("identity", extra_config="instance_group { count: 20 kind: KIND_CPU }"),)
 ONE_SPARE = 'parameters { key: "SPARE_INSTANCES" value { string_value: "1" } }'
+CORES = len(os.sched_getaffinity(0))
+BUSY_CORES = Workload(
+    "busy", calls=("identity",), extra_config=f"instance_group {{ count: {CORES} kind: KIND_CPU }}"
+)
 HALF_MORE = Better("p50", 1 / 1.5)
 BLS_BY_WIRE = "sidecar, 4 BLS calls of 16 MB, the wire"
 
@@ -95,7 +101,7 @@ CASES = (
     Case("small, HTTP, concurrency 64", Load(SMALL, HTTP, 64), BUSY),
     Case("small, HTTP (wrk), concurrency 64", Load(SMALL, WRK_BINARY, 64), BUSY),
     Case("small, gRPC, concurrency 64", Load(SMALL, GRPC, 64), BUSY),
-    Case("small, JSON, concurrency 16", Load(SMALL, JSON, 16), BUSY),
+    Case("small, JSON, concurrency 16", Load(SMALL, JSON, 16), BUSY, (*SERVERS, "floor")),
     Case(
         "small, JSON, concurrency 16, against mosec",
         Load(SMALL, JSON, 16),
@@ -137,6 +143,12 @@ CASES = (
         Load(STRINGS_OUT, WRK_BINARY),
         faster(2, Under("relative", 10)),
         relative_to="output of 3 MB of numbers, HTTP",
+    ),
+    Case("CPU-bound, an instance a core", Load(BUSY_CORES, WRK_BINARY, 2 * CORES), faster(1)),
+    Case(
+        "CPU-bound, beside 500 small requests a second",
+        Load(BUSY_CORES, Beside(WRK_BINARY, SMALL, 1 / 500), 2 * CORES),
+        faster(1),
     ),
     Case("MiniLM, one sentence, gRPC", RealModel(MINILM), faster(1), WITH_DIRECT),
     Case("image pipeline, one JPEG, gRPC", RealModel(IMAGE_PIPELINE), faster(1), WITH_DIRECT),

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from bench import tools
-from bench.mosec_server import serve_mosec
+from bench.other_servers import serve_other
 from bench.repository import Model
-from bench.servers import HOST, Server, serve
+from bench.servers import HOST, SERVERS, Server, serve
 
 # From the name of the server whose turn it is, the models, and whether clients share memory.
 Layout = Callable[[str, Sequence[Model], bool], AbstractContextManager[Server]]
 
 
 def alone(name: str, models: Sequence[Model], client_shm: bool) -> AbstractContextManager[Server]:
-    return serve_mosec() if name == "mosec" else serve(name, models, client_shm)
+    return serve(name, models, client_shm) if name in SERVERS else serve_other(name)
 
 
 def stubd_in_front(

@@ -58,7 +58,7 @@ class Load:
     def prepare(self, server_name: str, seconds: float) -> Iterator[Measure]:
         workload = self.workload
         self.driver.require()
-        models = [Model(name) for name in (workload.model, *workload.calls)]
+        models = [Model(workload.model, "", workload.extra_config), *map(Model, workload.calls)]
         layout = self.layout if server_name == "stubd" else alone
         with layout(server_name, models, self.driver.client_shm) as server:
             with server.blamed():

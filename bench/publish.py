@@ -82,7 +82,7 @@ def _note(row: Row) -> str:
         reference = next(case.relative_to for case in CASES if case.name == row.name)
         relative = report.shown(result, "stubd", "relative")
         return f'stubd\'s p50 is {relative} times that of "{reference}"'
-    return report.describe_overhead(result)
+    return report.describe_overhead(result) or report.describe_floor(result)
 
 
 def _context(rows: Sequence[Row], key: str) -> str:

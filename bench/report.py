@@ -68,6 +68,17 @@ def describe_overhead(result: Result) -> str:
     return f"a direct call takes {direct} (p50); {', '.join(added)}" if added else ""
 
 
+def describe_floor(result: Result) -> str:
+    """Empty unless the floor ran beside Triton."""
+    floor, triton = (result.median(server, "throughput") for server in ("floor", "triton"))
+    if not floor or not triton:
+        return ""
+    return (
+        f"a Python server that only echoes the JSON does {floor:,.0f} a second, "
+        f"{floor / triton:.2f} times Triton"
+    )
+
+
 def shown(result: Result, server: str, metric: str) -> str:
     value = result.median(server, metric)
     return "-" if value is None else METRICS[metric][1](value)
@@ -83,7 +94,7 @@ def markdown(cases: Sequence[Case], results: dict[str, Result], context: dict[st
             others.append(_row(case, result, [case.goals[0].metric]))
         if result.failure or result.skipped:
             notes.append(f"- {case.name}: {(result.failure or result.skipped).splitlines()[0]}")
-        elif overhead := describe_overhead(result):
+        elif overhead := describe_overhead(result) or describe_floor(result):
             notes.append(f"- {case.name}: {overhead}")
         elif case.relative_to:
             relative = _medians(result, "relative")

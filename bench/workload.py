@@ -27,6 +27,7 @@ class Workload:
     strings: bool = False
     sequence_length: int = 0
     calls: tuple[str, ...] = ()  # the other models that must be loaded
+    extra_config: str = ""  # for the model itself
     given: Tensors | None = None  # in place of random inputs
 
     def inputs(self) -> Tensors:

@@ -42,6 +42,11 @@ def test_a_real_model_shows_its_overhead_over_a_direct_call():
     assert "takes 5 ms (p50); stubd adds 3 ms, Triton adds 5 ms" in publish.markdown(rows)
 
 
+def test_the_floor_is_shown_as_a_multiple_of_triton():
+    rows = publish.merge([run_of({SMALL: load(stubd=1500, triton=1000, floor=2500)})])
+    assert "does 2,500 a second, 2.50 times Triton" in publish.markdown(rows)
+
+
 def test_a_failure_is_shown_without_the_paths_of_the_machine():
     text = publish.markdown(publish.merge([run_of({SMALL: Result(failure="/home/me/wrk died")})]))
     assert "**FAILED**" in text

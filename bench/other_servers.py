@@ -1,6 +1,7 @@
-"""Runs mosec, with its default settings, in the place of a server of the identity model."""
+"""Servers that stand in for one of the identity model: mosec, with its defaults, and the floor."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -24,10 +25,22 @@ class MosecServer(Server):
         return succeeded, sum(int(count) for _, count in counts) - succeeded
 
 
+class FloorServer(Server):
+    def flags(self) -> list[str]:
+        return [HOST, str(self.http_port)]
+
+    def request_counts(self, model: str) -> tuple[int, int]:
+        return self.get("/"), 0
+
+
 @contextmanager
-def serve_mosec() -> Iterator[Server]:
-    command = [tools.peer("mosec"), str(tools.BENCH / "workers" / "mosec_identity.py")]
+def serve_other(name: str) -> Iterator[Server]:
+    workers = tools.BENCH / "workers"
     with scratch_folder() as folder:
-        server = MosecServer("mosec", command, folder)
+        server: Server
+        if name == "mosec":
+            server = MosecServer(name, [tools.peer(name), f"{workers}/mosec_identity.py"], folder)
+        else:
+            server = FloorServer(name, [sys.executable, f"{workers}/floor.py"], folder)
         with server.running([]):
             yield server

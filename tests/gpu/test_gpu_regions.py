@@ -1,11 +1,7 @@
 """The CUDA shared-memory extension."""
 
-import ast
 import base64
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +14,7 @@ from tests.support.gpu import (
     calls,
     gpu_model,
     on_stand_in,
+    region_owner,
     wait_for_empty_pool,
 )
 from tests.support.models import model
@@ -43,15 +40,7 @@ def server(serve_gpu_for_module):
 
 @pytest.fixture(scope="module")
 def owner(server):
-    """Calls a function of region_client.py, in a process that is not the server."""
-    command = [sys.executable, Path(__file__).with_name("region_client.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=server.env, text=True, **pipes) as process:
-
-        def call(name, *arguments):
-            print(f"{name}(*{arguments!r})", file=process.stdin, flush=True)
-            return ast.literal_eval(process.stdout.readline())
-
+    with region_owner(server) as call:
         yield call
 
 

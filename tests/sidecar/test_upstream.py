@@ -19,39 +19,10 @@ from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
 
-DESCRIBER = """
-class TritonPythonModel:
-    def execute(self, requests):
-        return [answer(OUT=np.array([self.describe(each)], object)) for each in requests]
-
-    def describe(self, request):
-        told = json.loads(request.parameters())
-        text = given(request)[0].decode()
-        return json.dumps([text, request.request_id(), told, request.timeout()])
-"""
-CALLER = """
-class TritonPythonModel:
-    def execute(self, requests):
-        return [self.call(each, **json.loads(each.parameters())) for each in requests]
-
-    def call(self, request, callee):
-        call = pb_utils.InferenceRequest(
-            model_name=callee, inputs=request.inputs(), requested_output_names=[]
-        )
-        return answer(OUT=call.exec().output_tensors()[0].as_numpy() + 1)
-"""
-
 
 @pytest.fixture(scope="module")
 def triton(make_triton_for_module):
-    models = {
-        "obedient": sidecar.OBEDIENT,
-        "counter": sidecar.COUNTER,
-        "history": sidecar.HISTORY,
-        "transcriber": sidecar.TRANSCRIBER,
-        "classifier": sidecar.CLASSIFIER,
-        "reshaped": sidecar.RESHAPED,
-        "describer": model(DESCRIBER, CPU + signature("BYTES")),
+    models = sidecar.MODELS | {
         "twice": model(version="2") | model(config=CPU + signature() + "version_policy { all {} }"),
     }
     return make_triton_for_module(models).start()
@@ -60,7 +31,7 @@ def triton(make_triton_for_module):
 @pytest.fixture(scope="module")
 def stubd(serve_for_module, triton):
     models = {
-        "caller": model(CALLER, signature()),
+        "caller": model(sidecar.CALLER, signature()),
         "local": sidecar.ECHO,
         "mixed": pipeline("local", "obedient", "local"),
         "mixed_stream": pipeline("counter", datatype="INT32"),
@@ -68,7 +39,7 @@ def stubd(serve_for_module, triton):
         "onnx": {"1/model.onnx": ""},
     }
     flags = "--stream-buffer-bytes=1000000", "--stream-stall-seconds=2"
-    return serve_for_module(models, f"--upstream={triton.address('grpc')}", *flags)
+    return serve_for_module(models, sidecar.upstream(triton), *flags)
 
 
 def echoes(stubd, values, **parameters):

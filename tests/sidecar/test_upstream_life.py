@@ -6,21 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import trustme
 from tritonclient.utils import InferenceServerException
 
 from tests.support import sidecar
 from tests.support.models import model, signature, write_models
 from tests.support.server import STUBD
-from tests.support.sidecar import CPU, LARGE, pipeline, with_parameters
+from tests.support.sidecar import CPU, LARGE, pipeline, upstream, with_parameters
 from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
 LOCAL = {"local": sidecar.ECHO}
-
-
-def upstream(triton):
-    return f"--upstream={triton.address('grpc')}"
 
 
 def echoes(server, name, values=SMALL):
@@ -123,15 +118,7 @@ def test_a_model_that_triton_loads_or_changes_by_itself_is_followed(serve, make_
 
 
 def test_tls_a_client_certificate_and_headers_are_used(serve, make_triton, tmp_path):
-    authority, pem = (
-        trustme.CA(),
-        {name: tmp_path / name for name in ("ca", "cert", "key", "other")},
-    )
-    leaf = authority.issue_cert("127.0.0.1")
-    authority.cert_pem.write_to_path(pem["ca"])
-    leaf.cert_chain_pems[0].write_to_path(pem["cert"])
-    leaf.private_key_pem.write_to_path(pem["key"])
-    trustme.CA().cert_pem.write_to_path(pem["other"])
+    pem = sidecar.write_certificates(tmp_path)
     triton = make_triton(
         {"remote": sidecar.ECHO},
         "--grpc-use-ssl-mutual=true",

@@ -1,8 +1,12 @@
 """Servers whose models use a GPU: the stand-in's, or with STUBD_TEST_GPU=1 a real one."""
 
+import ast
 import json
 import os
+import subprocess
+import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -103,6 +107,20 @@ DESCRIBE = """
     def respond(request):
         return answer(OUT=[json.dumps(seen(tensor(request))).encode()])
 """
+
+
+@contextmanager
+def region_owner(server):
+    """Calls a function of region_client.py, in a process that is not the server."""
+    command = [sys.executable, STAND_IN.with_name("region_client.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=server.env, text=True, **pipes) as process:
+
+        def call(name, *arguments):
+            print(f"{name}(*{arguments!r})", file=process.stdin, flush=True)
+            return ast.literal_eval(process.stdout.readline())
+
+        yield call
 
 
 def calls(server, kind, pid=None):

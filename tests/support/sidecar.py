@@ -1,13 +1,15 @@
 """Models that run in either server, and a client for their streams."""
 
 import queue
+import subprocess
 from contextlib import contextmanager
 
 import numpy as np
 import tritonclient.grpc
+import trustme
 
 from tests.support.models import model, signature
-from tests.support.server import tensors
+from tests.support.server import STUBD, tensors
 
 LARGE = np.arange(1 << 20, dtype=np.float32)
 CPU = 'backend: "python" instance_group { kind: KIND_CPU }\n'
@@ -110,6 +112,34 @@ CLASSIFIER = model(
     + 'output { name: "OUT" data_type: TYPE_FP32 dims: [3] label_filename: "labels.txt" }\n'
 ) | {"labels.txt": "ant\nbee\ncat\n"}
 
+# Adds 1 to the answer of the model that its parameter `callee` names.
+CALLER = """
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.call(each, **json.loads(each.parameters())) for each in requests]
+
+    def call(self, request, callee):
+        call = pb_utils.InferenceRequest(
+            model_name=callee, inputs=request.inputs(), requested_output_names=[]
+        )
+        return answer(OUT=call.exec().output_tensors()[0].as_numpy() + 1)
+"""
+
+# Tells what it was told of its request.
+DESCRIBER = model(
+    """
+    class TritonPythonModel:
+        def execute(self, requests):
+            return [answer(OUT=np.array([self.describe(each)], object)) for each in requests]
+
+        def describe(self, request):
+            told = json.loads(request.parameters())
+            text = given(request)[0].decode()
+            return json.dumps([text, request.request_id(), told, request.timeout()])
+    """,
+    CPU + signature("BYTES"),
+)
+
 # Tells the shape that it saw.
 RESHAPED = model(
     """
@@ -122,8 +152,40 @@ RESHAPED = model(
     + 'output { name: "OUT" data_type: TYPE_INT32 dims: [1, 2] reshape { shape: [2] } }\n',
 )
 
+MODELS = {
+    "obedient": OBEDIENT,
+    "counter": COUNTER,
+    "history": HISTORY,
+    "transcriber": TRANSCRIBER,
+    "classifier": CLASSIFIER,
+    "reshaped": RESHAPED,
+    "describer": DESCRIBER,
+}
 
-def pipeline(*steps, datatype="FP32"):
+
+def upstream(server):
+    return f"--upstream={server.address('grpc')}"
+
+
+def shim(repository, into, address, *flags):
+    command = [*STUBD, "shim", repository, "--into", into, "--address", address, *flags]
+    subprocess.run(command, check=True)
+    return into
+
+
+def write_certificates(folder):
+    """Paths: an authority `ca`, a `cert` and `key` that it signed, and an `other` authority."""
+    pem = {name: folder / name for name in ("ca", "cert", "key", "other")}
+    authority = trustme.CA()
+    leaf = authority.issue_cert("127.0.0.1")
+    authority.cert_pem.write_to_path(pem["ca"])
+    leaf.cert_chain_pems[0].write_to_path(pem["cert"])
+    leaf.private_key_pem.write_to_path(pem["key"])
+    trustme.CA().cert_pem.write_to_path(pem["other"])
+    return pem
+
+
+def pipeline(*steps, datatype="FP32", output=None):
     """An ensemble that passes IN through each model in turn."""
     names = ["IN", *(f"t{index}" for index in range(1, len(steps))), "OUT"]
     written = ", ".join(
@@ -133,7 +195,7 @@ def pipeline(*steps, datatype="FP32"):
     )
     scheduling = f"ensemble_scheduling {{ step [{written}] }}"
     return {
-        "config.pbtxt": f'platform: "ensemble" {signature(datatype)} {scheduling}',
+        "config.pbtxt": f'platform: "ensemble" {signature(datatype, output=output)} {scheduling}',
         "1/.keep": "",
     }
 

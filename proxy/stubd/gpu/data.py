@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from stubd.copying import copy_into
 from stubd.errors import ServingError
 from stubd_shm import cuda
 from stubd_shm.codes import Code
@@ -82,6 +83,13 @@ class DeviceData:
                 cuda.copy(self.device, self.pointer, source.pointer, len(source))
             else:
                 cuda.upload(self.device, self.pointer, memoryview(source))
+
+
+def copy_to_host(target: memoryview, source: bytes | memoryview | DeviceData) -> None:
+    if isinstance(source, DeviceData):
+        source.read_into(target)
+    else:
+        copy_into(target, source)
 
 
 def first_bytes(data: bytes | memoryview | DeviceData, count: int) -> bytes:

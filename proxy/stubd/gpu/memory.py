@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stubd.errors import ServingError
-from stubd.gpu.data import DeviceData, cuda_errors
+from stubd.gpu.data import DeviceData, copy_to_host, cuda_errors
 from stubd.gpu.pool import Arena, Pool
 from stubd.inference.request import Request, Tensor
 from stubd.schemas import ModelConfig
@@ -63,6 +63,18 @@ class GpuMemory:
         block.fill_from(data)
         return block
 
+    def host_copy(self, data: memoryview | DeviceData) -> bytes | memoryview:
+        """In the form that a stub is given without another copy."""
+        if len(data) <= INLINE_BYTES:
+            return bytes(data)
+        block = self._host.allocate(len(data)).data
+        copy_to_host(block, data)
+        return block
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        data: object = tensor[3]
+        return (*tensor[:3], self.host_copy(data)) if isinstance(data, DeviceData) else tensor
+
     def admit(self, request: Request, *, takes_device: bool) -> None:
         """Puts a request's inputs where its model can have them, and has them to itself."""
         request.inputs = [self._admitted(tensor, takes_device) for tensor in request.inputs]
@@ -70,7 +82,7 @@ class GpuMemory:
 
     def for_sink(self, outputs: Sequence[Tensor], taken: DeviceOutputs) -> Sequence[Tensor]:
         return [
-            tensor if taken is True or tensor[0] in taken else self._on_host(tensor)
+            tensor if taken is True or tensor[0] in taken else self.on_host(tensor)
             for tensor in outputs
         ]
 
@@ -97,20 +109,10 @@ class GpuMemory:
     def _admitted(self, tensor: Tensor, takes_device: bool) -> Tensor:
         data: object = tensor[3]
         if not takes_device or tensor[1] == "BYTES":
-            return self._on_host(tensor)
+            return self.on_host(tensor)
         if isinstance(data, DeviceData) and not isinstance(data.allocation, Arena):
             return *tensor[:3], self.copy(data, data.device)  # out of a client's region
         return tensor
-
-    def _on_host(self, tensor: Tensor) -> Tensor:
-        data: object = tensor[3]
-        if not isinstance(data, DeviceData):
-            return tensor
-        if len(data) <= INLINE_BYTES:
-            return *tensor[:3], bytes(data)
-        block = self._host.allocate(len(data)).data
-        data.read_into(block)
-        return *tensor[:3], block
 
     def _trim(self) -> None:
         self._trimming = self._loop.call_later(_TRIM_SECONDS, self._trim)

@@ -15,6 +15,7 @@ from stubd.inference.signature import Signature
 from stubd.protocols.client_request import ClientRequest
 from stubd.schemas import ModelConfig, config_pb
 from stubd.sidecar import codec
+from stubd.sidecar.sharing.forecast import Forecast
 from stubd.sidecar.streams import StreamCall
 from stubd.sidecar.unary import UnaryCall
 
@@ -36,8 +37,6 @@ class UpstreamModel(Model):
         super().__init__(upstream.services, name, version, Path())
         self.upstream = upstream
         self.streams: dict[int | str, StreamCall] = {}  # by sequence
-        self.output_sizes: dict[str, int] = {}  # of those that were large the last time
-        self.has_answered = False
         self._last_call_ns = 0
         self._waiting: dict[int | str, deque[UnaryCall]] = {}  # by sequence, behind one under way
         self._requests: set[Request] = set()
@@ -55,9 +54,13 @@ class UpstreamModel(Model):
             tensor.ClearField("reshape")  # Triton applies it
         has_shapes = any(tensor.is_shape_tensor for tensor in config.input)
         self.signature = (_Unchecked if has_shapes else Signature)(as_sent)
+        self.forecast = Forecast(config)
+        # Streams use no regions, and Triton's cache takes only tensors that are on the host.
+        self.takes_device_inputs = self.services.settings.upstream_shm and not (
+            self.decoupled or config.response_cache.enable
+        )
+        self.may_use_gpu = any(group.kind != group.KIND_CPU for group in config.instance_group)
         numeric = [each for each in config.output if each.data_type != config_pb.TYPE_STRING]
-        # A region's output has the size that its shape says, and Triton never checks a reshape.
-        self.shareable = {each.name for each in numeric if not each.HasField("reshape")}
         self._labelled = {
             each.name for each in numeric if each.label_filename or config.platform == "ensemble"
         }

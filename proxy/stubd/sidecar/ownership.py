@@ -6,9 +6,19 @@ from pathlib import Path
 
 from stubd.config.reading import read_config
 from stubd.errors import ServingError
+from stubd.log import log
 from stubd.repository.backends import BUILT_IN, backend_of, has_backend
 from stubd.schemas import config_pb
 from stubd.settings import Settings
+
+
+def check_local_backends(settings: Settings) -> None:
+    for name in settings.local_backend:
+        if name not in BUILT_IN:
+            log.warning(
+                f"--local-backend={name} is not one of {', '.join(BUILT_IN)}, the backends that "
+                "both servers can run. Its models are not left to Triton, even if stubd lacks it."
+            )
 
 
 def is_left_to_triton(folder: Path, settings: Settings) -> bool:

@@ -16,7 +16,7 @@ from stubd.repository.entry import Entry
 from stubd.repository.overrides import Override
 from stubd.repository.repository import Repository
 from stubd.sidecar.model import UpstreamModel
-from stubd.sidecar.ownership import is_left_to_triton
+from stubd.sidecar.ownership import check_local_backends, is_left_to_triton
 from stubd.sidecar.upstream import Upstream
 from stubd_shm.codes import Code
 
@@ -29,6 +29,7 @@ class JoinedRepository(Repository):
 
     def __init__(self, services: Services) -> None:
         super().__init__(services)
+        check_local_backends(services.settings)
         self._upstream = Upstream(services, self._publish)
         self._left: dict[Path, list[str]] = {}  # the models left to Triton, by repository
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import struct
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
-from stubd.copying import copy_into
 from stubd.errors import ServingError
 from stubd.inference.request import Request, Response, Tensor
 from stubd.protocols.frontend import as_serving_error
@@ -15,30 +12,27 @@ from stubd.protocols.grpc.rpc import Bytes
 from stubd.schemas import Message
 from stubd.sidecar import codec
 from stubd.sidecar.channel import Call
-from stubd.sidecar.regions import LARGE_BYTES, REGION_BYTES, Region
+from stubd.sidecar.sharing.forecast import LARGE_BYTES
+from stubd.sidecar.sharing.loan import Loan
 from stubd_shm.codes import Code
-from stubd_shm.datatypes import BY_NAME
-from stubd_shm.messages import INLINE_BYTES
 
 if TYPE_CHECKING:
     from stubd.sidecar.model import UpstreamModel
 
-_LENGTH = struct.Struct("<I")
 _OUTPUT_DOES_NOT_FIT = "shared memory size specified with the request for output"
 # A call that ends so, by Triton's doing or that of a proxy before it, may still be running there.
 _CUT_SHORT = Code.CANCELLED, Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE
 
 
 class UnaryCall(Call):
-    __slots__ = ("_model", "_outputs", "_places", "_regions", "_reply", "_request")
+    __slots__ = ("_loan", "_model", "_outputs", "_reply", "_request")
 
     def __init__(self, model: UpstreamModel, request: Request) -> None:
         self._model = model
         self._request = request
         self._outputs = model.wanted_outputs(request)
         self._reply: Bytes = b""
-        self._regions: list[Region] = []
-        self._places: dict[str, Region] = {}  # by output
+        self._loan: Loan | None = None
         self.stream = 0
         request.holder = self
 
@@ -51,8 +45,14 @@ class UnaryCall(Call):
             size = sum([len(tensor[3]) for tensor in request.inputs])
             placed: dict[str, codec.Extras] = {}
             outputs = self._outputs
-            if may_share and (size >= LARGE_BYTES or model.output_sizes):
-                placed, outputs = self._place_inputs(), self._place_outputs(size)
+            if may_share and (size >= LARGE_BYTES or model.forecast.last_sizes):
+                loan = self._loan = Loan(model, request)
+                placed, outputs = loan.place_inputs(), loan.place_outputs(outputs, size)
+            if request.may_be_on_device:
+                on_host = model.services.memory.gpu.on_host
+                request.inputs = [
+                    tensor if tensor[0] in placed else on_host(tensor) for tensor in request.inputs
+                ]
             parts = codec.request_parts(model.target, request, request.id, placed, outputs)
             return self.channel.start(self, model.upstream.unary_headers, parts)
         except Exception as error:
@@ -75,80 +75,50 @@ class UnaryCall(Call):
             except Exception as failure:
                 response = Response(None, as_serving_error(failure))
             return self._finish(response, reusable=True)
-        if by_triton and self._regions and self._is_about_a_region(error):
-            self._release(reusable=False)
-            return self.send(may_share=False)
+        if by_triton and (loan := self._loan):
+            if error.code == Code.NOT_FOUND and loan.is_named_in(error.message):
+                # Somebody has unregistered it. Triton finds that out before it runs anything.
+                return self._send_over_the_wire(reusable=False)
+            if loan.outputs and _OUTPUT_DOES_NOT_FIT in error.message:
+                return self._on_overflow(error)
         is_over = by_triton and error.code not in _CUT_SHORT
         return self._finish(Response(None, error), reusable=is_over)
 
-    def _place_inputs(self) -> dict[str, codec.Extras]:
-        placed = {}
-        for name, _, _, data in self._request.inputs:
-            if LARGE_BYTES <= len(data) <= REGION_BYTES and (
-                region := self._model.upstream.regions.holding(data)
-            ):
-                self._regions.append(region)
-                placed[name] = codec.in_region(region.name, len(data))
-        return placed
-
-    def _place_outputs(self, input_size: int) -> dict[str, codec.Extras]:
-        model = self._model
-        outputs = dict(self._outputs or dict.fromkeys(model.signature.outputs, ()))
-        for name, extras in outputs.items():
-            expected = model.output_sizes.get(name, 0 if model.has_answered else input_size)
-            if expected >= LARGE_BYTES and name in model.shareable and not extras:
-                # A sequence cannot repeat a request whose output turns out not to fit.
-                room = REGION_BYTES if self._request.correlation_id else expected
-                if region := model.upstream.regions.for_output(room):
-                    self._regions.append(region)
-                    self._places[name] = region
-                    outputs[name] = codec.in_region(region.name, region.offered)
-        return outputs if self._places else self._outputs
-
-    def _is_about_a_region(self, error: ServingError) -> bool:
-        """Somebody has unregistered one, or an output is larger than all the room on offer."""
-        if _OUTPUT_DOES_NOT_FIT in error.message:
-            return not self._request.correlation_id
-        return error.code == Code.NOT_FOUND and any(
-            region.name in error.message for region in self._regions
+    def _on_overflow(self, error: ServingError) -> None:
+        forecast = self._model.forecast
+        forecast.distrust()
+        if forecast.may_run_twice:
+            return self._send_over_the_wire(reusable=True)
+        message = (
+            f"{error.message}. Model '{self._model.name}' has run, and is not run again because it "
+            "may keep state. An output must keep to the dims in its config, and to 2 GiB."
         )
+        return self._finish(Response(None, ServingError(message, error.code)), reusable=True)
+
+    def _send_over_the_wire(self, *, reusable: bool) -> None:
+        self._end_loan(reusable=reusable)
+        self.send(may_share=False)
 
     def _response(self, message: Message, raw: Sequence[Bytes]) -> Response:
-        model = self._model
+        loan, note, rows = self._loan, self._model.forecast.note, self._request.rows
         outputs: list[Tensor] = []
         for index, entry in enumerate(message.outputs):
             name, datatype, shape = entry.name, entry.datatype, tuple(entry.shape)
-            if name in self._places:
-                data = self._copy_out(self._places[name].memory, datatype, math.prod(shape))
+            if loan and name in loan.outputs:
+                tensor = loan.copy_out(name, datatype, shape)
             else:
-                data = raw[index]
-            if len(data) >= LARGE_BYTES:
-                model.output_sizes[name] = len(data)
-            elif model.output_sizes:
-                model.output_sizes.pop(name, None)
-            outputs.append((name, datatype, shape, data))
-        model.has_answered = True
+                tensor = name, datatype, shape, raw[index]
+            note(name, len(tensor[3]), rows)
+            outputs.append(tensor)
         parameters = codec.response_parameters(message) if message.parameters else None
         return Response(outputs, None, parameters)
 
-    def _copy_out(self, memory: memoryview, datatype: str, count: int) -> Bytes:
-        """Exactly what Triton wrote: beyond it lie the bytes of earlier requests."""
-        size = count * BY_NAME[datatype].size
-        for _ in range(count if datatype == "BYTES" else 0):  # against the model's config
-            size += _LENGTH.size + _LENGTH.unpack_from(memory, size)[0]
-        if size <= INLINE_BYTES:
-            return bytes(memory[:size])
-        block = self._model.services.memory.allocator.allocate(size).data
-        copy_into(block, memory[:size])
-        return block
-
-    def _release(self, *, reusable: bool) -> None:
-        self._places.clear()
-        while self._regions:
-            self._model.upstream.regions.release(self._regions.pop(), reusable=reusable)
+    def _end_loan(self, *, reusable: bool) -> None:
+        if loan := self._loan:
+            self._loan = None
+            loan.end(reusable=reusable)
 
     def _finish(self, response: Response, *, reusable: bool) -> None:
-        if self._regions:
-            self._release(reusable=reusable)
+        self._end_loan(reusable=reusable)
         self._request.respond(response)
         self._model.on_call_over(self._request)

@@ -15,7 +15,7 @@ from stubd.schemas import Message
 from stubd.sidecar.channel import Channel
 from stubd.sidecar.endpoint import Endpoint
 from stubd.sidecar.model import UpstreamModel
-from stubd.sidecar.regions import Regions
+from stubd.sidecar.sharing.places import Places
 from stubd.tasks import spawn
 from stubd_shm.codes import Code
 
@@ -35,7 +35,7 @@ class Upstream:
         self.endpoint = Endpoint(services.settings)
         self.unary_headers = self.endpoint.headers("ModelInfer")
         self.stream_headers = self.endpoint.headers("ModelStreamInfer")
-        self.regions = Regions(services.segments, enabled=services.settings.upstream_shm)
+        self.places = Places(services)
         self.problem: ServingError | None = self.endpoint.unavailable("it has not been asked yet")
         self.models: dict[str, dict[int, UpstreamModel]] = {}  # those that are ready
         self.rows: list[dict[str, Any]] = []  # of its index, when it last gave it
@@ -77,7 +77,7 @@ class Upstream:
         while self._watcher is not None and self._watcher.cancel():
             await asyncio.wait([self._watcher], timeout=0.01)
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.regions.unregister_all(), _CONNECT_SECONDS)
+            await asyncio.wait_for(self.places.unregister_all(), _CONNECT_SECONDS)
         self._disconnect("this server is shutting down")
 
     async def _watch(self) -> None:
@@ -106,7 +106,7 @@ class Upstream:
             self._retired += filter(None, [self._channel])
             self._channel = await asyncio.wait_for(Channel.open(self.endpoint), _CONNECT_SECONDS)
             self._channel.lost.add_done_callback(lambda _: self._hurry.set())
-            self.regions.attach(self._channel)
+            self.places.attach(self._channel)
         channel, reading = self._channel, asyncio.ensure_future(self._read_models())
         try:
             # A busy connection can make an answer late. Only silence means that Triton is gone.
@@ -147,7 +147,7 @@ class Upstream:
         self.problem, self.models = None, models
         if has_changed:
             self._on_change()
-        await self.regions.tidy()
+        await self.places.tidy()
 
     def _lose(self, error: ServingError) -> None:
         if self.endpoint.address not in error.message:
@@ -158,7 +158,7 @@ class Upstream:
         # A Triton that is stopping gives no index, but it does finish the calls that it has.
         self._retired += filter(None, [self._channel])
         self._channel = None
-        self.regions.attach(None)
+        self.places.attach(None)
         if self.models:
             self.models = {}
             self._on_change()
@@ -166,4 +166,4 @@ class Upstream:
     def _disconnect(self, reason: str) -> None:
         for channel in *self._retired, *filter(None, [self._channel]):
             channel.close(reason)
-        self.regions.attach(None)
+        self.places.attach(None)

@@ -1,0 +1,89 @@
+"""Regions of system shared memory: sparse segments of 2 GiB.
+
+A write to a page that /dev/shm has no room for is a SIGBUS, here or in Triton. So the pages of an
+input, and those that an output is expected to take, are allocated first. An output may turn out
+larger: it is offered no more than is free, and no other tensor is given that room meanwhile.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from typing import Any, cast
+
+from stubd.gpu.data import copy_to_host
+from stubd.sidecar.sharing.regions import Data, Region, Regions
+from stubd.supervision.segments import SEGMENT_FOLDER
+
+REGION_BYTES = 1 << 31  # more could not have gone over the wire either
+
+
+class HostRegion(Region):
+    memory: memoryview
+
+    def _open(self) -> None:
+        mapping = mmap.mmap(self.descriptor, self.size)
+        mapping.madvise(mmap.MADV_DONTDUMP)
+        self.memory = memoryview(mapping)
+        self.backed = 0  # bytes from its start that are known to have pages
+
+    def whereabouts(self) -> dict[str, Any]:
+        return {"key": f"/{self.name}"}
+
+    def fill(self, data: Data) -> None:
+        copy_to_host(self.memory[: len(data)], data)
+
+    def retire(self) -> None:
+        super().retire()
+        self.free()
+
+    def free(self) -> None:
+        """Safe at any time: the kernel keeps the pages for as long as Triton has them mapped."""
+        self.memory = memoryview(b"")
+
+    def give_back_pages(self) -> None:
+        cast(mmap.mmap, self.memory.obj).madvise(mmap.MADV_REMOVE)
+        self.backed = 0
+
+
+class HostRegions(Regions[HostRegion]):
+    extension = "SystemSharedMemory"
+    detour = "large tensors go to the upstream Triton over the wire"
+    needs = "this /dev/shm"
+
+    def for_input(self, size: int) -> HostRegion | None:
+        return self._take(size, 0) if size <= REGION_BYTES else None
+
+    def for_output(self, expected: int, least: int) -> HostRegion | None:
+        return self._take(min(expected, REGION_BYTES), min(least, REGION_BYTES))
+
+    def _on_long_idle(self, region: HostRegion) -> None:
+        region.give_back_pages()
+
+    def _take(self, backed: int, least: int) -> HostRegion | None:
+        if not self._idle:
+            self._add(lambda: HostRegion(self._segments, REGION_BYTES))
+            return None
+        region = self._idle[-1]
+        if least or backed > region.backed:
+            # Half of what is free is left to others, such as Triton's own Python backend.
+            room = min(region.backed + self._spare_bytes(region) // 2, REGION_BYTES)
+            if room < max(backed, least) or not self._back(region, backed):
+                self._complain(f"{SEGMENT_FOLDER} has too little room for some of them")
+                return None
+            region.offered = room if least else 0
+        return self._idle.pop()
+
+    def _spare_bytes(self, region: HostRegion) -> int:
+        free = os.fstatvfs(region.descriptor)
+        promised = sum([max(each.offered - each.backed, 0) for each in self._registered])
+        return max(free.f_bavail * free.f_frsize - promised, 0)
+
+    def _back(self, region: HostRegion, size: int) -> bool:
+        if size > region.backed:
+            try:
+                os.posix_fallocate(region.descriptor, 0, size)
+            except OSError:
+                return False
+            region.backed = size
+        return True

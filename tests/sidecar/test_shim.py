@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import orjson
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
@@ -13,7 +14,7 @@ from bench.servers import free_ports
 from tests.support import sidecar
 from tests.support.models import model, signature, write_models
 from tests.support.server import STUBD, tensors
-from tests.support.sidecar import LARGE, open_stream, pipeline, with_parameters
+from tests.support.sidecar import LARGE, open_stream, pipeline, shim, with_parameters
 from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
@@ -24,6 +25,17 @@ class TritonPythonModel:
         return [answer(OUT=given(request) * 100 + len(requests)) for request in requests]
 """
 WAITS_FOR_FOUR = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 50000000 }\n"
+TAKES_TIMEOUTS = """max_batch_size: 1 instance_group { kind: KIND_CPU }
+    dynamic_batching { default_queue_policy { allow_timeout_override: true } }"""
+NEGATE = """
+import torch
+
+class TritonPythonModel:
+    def execute(self, requests):
+        values = [-torch.from_dlpack(request.inputs()[0]) for request in requests]
+        tensors = [pb_utils.Tensor.from_dlpack("OUT", each) for each in values]
+        return [pb_utils.InferenceResponse([each]) for each in tensors]
+"""
 COMPLETED = """
 class TritonPythonModel:
     @staticmethod
@@ -35,12 +47,6 @@ class TritonPythonModel:
     def execute(self, requests):
         return [answer(OUT=given(request)[::-1]) for request in requests]
 """
-
-
-def shim(repository, into, address):
-    command = [*STUBD, "shim", repository, "--into", into, "--address", address]
-    subprocess.run(command, check=True)
-    return into
 
 
 def echoes(server, values=SMALL, name="obedient", **parameters):
@@ -55,13 +61,9 @@ def region_paths(stubd):
 
 @pytest.fixture(scope="module")
 def stubd(serve_for_module):
-    models = {
-        "obedient": sidecar.OBEDIENT,
-        "counter": sidecar.COUNTER,
-        "history": sidecar.HISTORY,
-        "transcriber": sidecar.TRANSCRIBER,
-        "classifier": sidecar.CLASSIFIER,
-        "reshaped": sidecar.RESHAPED,
+    models = sidecar.MODELS | {
+        "impatient": sidecar.OBEDIENT | {"config.pbtxt": signature() + TAKES_TIMEOUTS},
+        "negate": model(NEGATE, signature("BF16", "2, -1")),
         "batched": model(BATCH_SIZE, signature("INT32") + WAITS_FOR_FOUR),
         "completed": model(COMPLETED, version=""),
     }
@@ -91,6 +93,37 @@ def test_a_shim_has_its_model_s_signature(triton, stubd, name):
 @pytest.mark.parametrize("strings", [[b"a", b"", b"\xff\0"], [], [b"x" * 200_000, b"y"]], ids=len)
 def test_strings_pass(triton, strings):
     assert triton.infer("completed", IN=np.array(strings, object))["OUT"].tolist() == strings[::-1]
+
+
+@pytest.mark.parametrize("count", [0, 3, 200_000])
+def test_bf16_passes(triton, count):
+    values = np.float32(np.arange(2 * count).reshape(2, count) % 100) / 4
+    given = tritonclient.grpc.InferInput("IN", values.shape, "BF16")
+    given._raw_content = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    for _ in range(2):  # a large output finds a region the second time
+        result = triton.client("grpc").infer("negate", [given], client_timeout=60).get_response()
+        assert (result.outputs[0].datatype, result.outputs[0].shape) == ("BF16", [2, count])
+        bits = np.frombuffer(result.raw_output_contents[0], np.uint16).astype(np.uint32) << 16
+        assert np.array_equal(bits.view(np.float32), -values.ravel())
+
+
+def test_id_parameters_and_timeout_reach_the_model_and_a_priority_does_no_harm(triton):
+    options = {"request_id": "r1", "timeout": 9_000_000, "priority": 2, "parameters": {"b": "é"}}
+    told = triton.infer("describer", options=options, IN=np.array([b"hi"], object))["OUT"][0]
+    assert orjson.loads(told) == ["hi", "r1", {"b": "é"}, 9_000_000]
+
+
+def test_a_request_s_timeout_ends_its_wait_in_stubd_s_queue(triton, stubd):
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(echoes, triton, SMALL[None], "impatient", gate="busy")
+        stubd.wait_at_gate("busy")
+        try:
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*timeout expired"):
+                options = {"timeout": 1000, "client_timeout": 30}
+                triton.infer("impatient", options=options, IN=SMALL[None])
+        finally:
+            stubd.open_gate("busy")
+        assert held.result()
 
 
 def test_a_reshape_is_applied_once(triton):
@@ -197,7 +230,7 @@ def test_a_shim_whose_model_stubd_lacks_does_not_go_round_in_circles(serve, make
     repository, (port,) = tmp_path / "models", free_ports(1)
     write_models(repository, {"obedient": sidecar.OBEDIENT})
     triton = make_triton(shim(repository, tmp_path / "shims", f"127.0.0.1:{port}")).start()
-    stubd = serve({}, f"--http-port={port}", f"--upstream={triton.address('grpc')}")
+    stubd = serve({}, f"--http-port={port}", sidecar.upstream(triton))
     for server in triton, stubd:
         with pytest.raises(InferenceServerException, match=r"NOT_FOUND.*only a shim"):
             server.infer("obedient", options={"client_timeout": 20}, IN=SMALL)
@@ -254,3 +287,34 @@ def test_over_a_unix_socket_and_without_shared_memory_the_log_names_the_flag_onc
     assert echoes(triton, LARGE) and echoes(triton, LARGE + 1)
     triton.wait_for_log("--allow-client-shm")
     assert triton.log.count("go to stubd over the wire") == 1
+
+
+def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path):
+    pem = sidecar.write_certificates(tmp_path)
+    stubd = serve(
+        dict.fromkeys(["trusting", "doubting", "anonymous"], sidecar.OBEDIENT),
+        "--allow-client-shm=true",
+        "--http-use-ssl-mutual=true",
+        f"--http-server-cert={pem['cert']}",
+        f"--http-server-key={pem['key']}",
+        f"--http-root-cert={pem['ca']}",
+    )
+    identity = f"--client-cert={pem['cert']}", f"--client-key={pem['key']}"
+    for name, flags in {
+        "trusting": [f"--root-cert={pem['ca']}", *identity],
+        "doubting": [f"--root-cert={pem['other']}", *identity],
+        "anonymous": [f"--root-cert={pem['ca']}"],
+    }.items():
+        shim(stubd.repository, tmp_path / "shims", stubd.address("http"), "--model", name, *flags)
+    triton = make_triton(tmp_path / "shims").start()
+    assert echoes(triton, SMALL, "trusting", repeat=100_000) and echoes(triton, LARGE, "trusting")
+    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+        options = with_parameters(watch="it") | {"client_timeout": 2}
+        triton.infer("trusting", options=options, IN=SMALL)
+    wait_until(lambda: stubd.marks("cancelled-it"), "the model to see the cancellation")
+    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*CERTIFICATE_VERIFY_FAILED"):
+        echoes(triton, name="doubting")
+    with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+        echoes(triton, name="anonymous")
+    triton.process.terminate()  # so that the shims remove their regions
+    triton.process.wait(60)

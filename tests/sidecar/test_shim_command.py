@@ -30,7 +30,8 @@ def test_a_second_run_replaces_what_the_first_wrote(shim, tmp_path):
     result = shim({"echo": model(version="2")}, "--address=localhost:9")
     assert result.returncode == 0 and "--http-port=9" in result.stdout
     files = contents(tmp_path / "triton")
-    assert files.keys() == {"echo/2/model.py", "echo/config.pbtxt", "echo/.stubd-shim.json"}
+    assert {name.split("/")[1] for name in files} == {"2", "config.pbtxt", ".stubd-shim.json"}
+    assert "echo/2/model.py" in files
     assert b"localhost:9" in files["echo/config.pbtxt"]
 
 
@@ -60,7 +61,6 @@ def test_a_model_with_a_whole_config_is_not_run(shim):
     ("files", "complaint"),
     [
         (model(), "declares no inputs"),
-        (model(config=signature("BF16")), "BF16"),
         (model("import absent_module"), "absent_module"),
         ({"1/model.plan": ""}, "tensorrt"),
     ],
@@ -74,3 +74,12 @@ def test_a_model_that_can_have_no_shim_is_named_with_the_reason(shim, tmp_path, 
 def test_shims_are_not_written_among_the_models_themselves(shim):
     result = shim({"echo": ECHO}, into="models")
     assert result.returncode == 2 and "outside DIR" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [(["--client-key=k"], "needs --client-cert"), (["--use-ssl", "--address=./s"], "has no TLS")],
+)
+def test_tls_flags_that_cannot_work_are_refused(shim, flags, complaint):
+    result = shim({"echo": ECHO}, *flags)
+    assert result.returncode == 2 and complaint in result.stderr

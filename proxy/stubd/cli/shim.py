@@ -32,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stubd's HTTP port as HOST:PORT, or the path of its --http-unix-socket "
         "(default: %(default)s)",
     )
+    add("--use-ssl", action="store_true", help="use TLS. Each of the next three implies it")
+    add("--root-cert", type=Path, metavar="PATH", help="the authority of stubd's certificate")
+    add("--client-cert", type=Path, metavar="PATH", help="a certificate to show stubd, as PEM")
+    add("--client-key", type=Path, metavar="PATH", help="that certificate's private key, as PEM")
     add("--model", action="append", metavar="NAME", help="only this model (may be repeated)")
     add("--model-config-name", default="", metavar="TEXT", help="as for `stubd serve`")
     add("--backend-directory", type=Path, metavar="DIR", help="as for `stubd serve`")
@@ -42,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     from stubd.repository.layout import list_models
     from stubd.sidecar.shims import check_replaceable, shim_files, write_shim
 
-    address, listening = _address(arguments.address)
+    parameters, listening = _connection(arguments)
     folders = list_models(arguments.repository.absolute())
     for name in arguments.model or ():
         if name not in folders:
@@ -69,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             check_replaceable(target)
             config, versions = _describe(folders[name], settings)
-            files = shim_files(config, versions, folders[name], address)
+            files = shim_files(config, versions, folders[name], parameters)
             arguments.into.mkdir(parents=True, exist_ok=True)
             write_shim(target, files)
             print(printable(f"wrote {target}"))
@@ -85,15 +89,32 @@ def run(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _address(text: str) -> tuple[str, list[str]]:
-    """As the shim takes it, and as the flags that make stubd listen there."""
+def _connection(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
+    """As the parameters of a shim, and as the flags that make stubd listen so."""
     from stubd.sidecar.endpoint import split_address
 
-    if "/" in text and "://" not in text:
-        path = str(Path(text).absolute())
-        return path, [f"--http-unix-socket={path}", "--http-port=0"]
-    host, port = split_address(text, "--address")
-    return text, [f"--http-address={host}", f"--http-port={port}"]
+    address = arguments.address
+    tls = {
+        f"STUBD_{flag.upper()}": str(path.absolute())
+        for flag in ("root_cert", "client_cert", "client_key")
+        if (path := getattr(arguments, flag))
+    }
+    if arguments.client_key and not arguments.client_cert:
+        raise ServingError("--client-key needs --client-cert")
+    if tls or arguments.use_ssl:
+        tls["STUBD_USE_SSL"] = "true"
+    if "/" in address and "://" not in address:
+        if tls:
+            raise ServingError("a Unix socket has no TLS: give --address as HOST:PORT")
+        socket = str(Path(address).absolute())
+        return {"STUBD_ADDRESS": socket}, [f"--http-unix-socket={socket}", "--http-port=0"]
+    host, port = split_address(address, "--address")
+    flags = [f"--http-address={host}", f"--http-port={port}"]
+    if tls:
+        flags += "--http-use-ssl=true", "--http-server-cert=PATH", "--http-server-key=PATH"
+    if arguments.client_cert:
+        flags += "--http-use-ssl-mutual=true", "--http-root-cert=PATH"
+    return {"STUBD_ADDRESS": address} | tls, flags
 
 
 def _describe(folder: Path, settings: Settings) -> tuple[ModelConfig, list[int]]:

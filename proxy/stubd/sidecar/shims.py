@@ -16,12 +16,12 @@ from stubd.errors import ServingError
 from stubd.schemas import ModelConfig, config_pb
 
 MANIFEST = ".stubd-shim.json"  # the digest of each file that was written
-_CODE = Path(__file__).with_name("shim_model.py")
+_CODE = sorted(Path(__file__).with_name("shim_model").glob("[!_]*.py"))
 _MOST_SEQUENCES = 10_000
 _EXTRA_IDLE_US = 60_000_000
 
 
-def shim_config(config: ModelConfig, address: str) -> ModelConfig:
+def _shim_config(config: ModelConfig, parameters: dict[str, str]) -> ModelConfig:
     """Only what clients see. Batching, state, warm-up and the cache stay with stubd."""
     shim = config_pb.ModelConfig(
         name=config.name,
@@ -35,12 +35,11 @@ def shim_config(config: ModelConfig, address: str) -> ModelConfig:
             "it declares no inputs or no outputs, and Triton passes only those that are declared"
         )
     for tensor in *shim.input, *shim.output:
-        if tensor.data_type == config_pb.TYPE_BF16:
-            raise ServingError(f"'{tensor.name}' is BF16, which Triton's NumPy cannot hold")
         tensor.ClearField("reshape")
     shim.version_policy.all.SetInParent()
     shim.instance_group.add(kind=config_pb.ModelInstanceGroup.KIND_CPU, count=1)
-    shim.parameters["STUBD_ADDRESS"].string_value = address
+    for key, value in parameters.items():
+        shim.parameters[key].string_value = value
     if config.model_transaction_policy.decoupled:
         shim.model_transaction_policy.decoupled = True
     sequences = config.sequence_batching
@@ -55,10 +54,11 @@ def shim_config(config: ModelConfig, address: str) -> ModelConfig:
 
 
 def shim_files(
-    config: ModelConfig, versions: Iterable[int], folder: Path, address: str
+    config: ModelConfig, versions: Iterable[int], folder: Path, parameters: dict[str, str]
 ) -> dict[str, bytes]:
-    shim = shim_config(config, address)
-    files = {f"{version}/model.py": _CODE.read_bytes() for version in versions}
+    """`parameters` tell the shim how to reach stubd."""
+    shim = _shim_config(config, parameters)
+    files = {f"{version}/{path.name}": path.read_bytes() for version in versions for path in _CODE}
     for index, output in enumerate(shim.output):
         if output.label_filename:
             labels = (folder / output.label_filename).read_bytes()

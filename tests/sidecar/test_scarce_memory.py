@@ -1,0 +1,154 @@
+"""Both servers with a /dev/shm of 64 MiB, as a container has by default."""
+
+import os
+import shlex
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support import server as support
+from tests.support import sidecar
+from tests.support.native import build_backends, native_model, repeated, runs
+from tests.support.waiting import wait_until
+
+COUNT = 1 << 18  # a MiB of FP32
+TOO_MANY = 70  # times a MiB
+OPENS, GOES_ON = {"sequence_id": 1, "sequence_start": True}, {"sequence_id": 1}
+
+
+class Container(NamedTuple):
+    tritonserver: Path
+    shm: Path
+
+    def regions_with(self, values):
+        paths = [*self.shm.glob("stubd-segment-*"), *self.shm.glob("stubd-shim-*")]
+        return sum(np.array_equal(np.fromfile(p, np.float32, len(values)), values) for p in paths)
+
+    def fill(self):
+        with (self.shm / "filler").open("wb", buffering=0) as filler, suppress(OSError):
+            while True:
+                filler.write(bytes(1 << 20))
+        assert not os.statvfs(self.shm).f_bavail
+
+    def make_room(self):
+        (self.shm / "filler").unlink()
+
+
+@pytest.fixture
+def container(tritonserver, tmp_path, monkeypatch):
+    """The servers that a test starts from here on run inside it."""
+    script = "mount -t tmpfs -o size=64m tmpfs /dev/shm && echo mounted && exec cat"
+    command = ["env", "unshare", "--map-root-user", "--mount", "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("cannot give servers a /dev/shm of their own")
+        enter = ["nsenter", f"--target={holder.pid}", "-U", "-m", "--preserve-credentials"]
+        monkeypatch.setattr(support, "STUBD", [*enter, *support.STUBD])
+        launcher = tmp_path / "tritonserver"
+        launcher.write_text(f'#!/bin/sh\nexec {shlex.join([*enter, tritonserver])} "$@"\n')
+        launcher.chmod(0o755)
+        yield Container(launcher, Path(f"/proc/{holder.pid}/root/dev/shm"))
+
+
+@pytest.fixture
+def start(container, serve, make_triton, tmp_path):
+    def start(files):
+        backends = build_backends(tmp_path / "backends", "repeat", "tensorrt")
+        flag = f"--backend-directory={backends}"
+        triton = make_triton({"remote": files}, flag, program=container.tritonserver).start()
+        return serve({}, sidecar.upstream(triton)), triton
+
+    return start
+
+
+def is_right(server, times=1, count=COUNT, **options):
+    values, expected = repeated(times, count)
+    return np.array_equal(server.infer("remote", options=options, IN=values)["OUT"], expected)
+
+
+def wait_for_regions(container, server, number, count=COUNT):
+    """Until that many of a request's input and output have gone through one."""
+
+    def has_used_them():
+        assert is_right(server, count=count)
+        return container.regions_with(repeated(1, count)[0]) >= number
+
+    wait_until(has_used_them, "regions")
+
+
+def test_a_stateless_model_whose_output_outgrows_its_region_is_run_again(container, start):
+    stubd, triton = start(native_model("tensorrt"))
+    wait_for_regions(container, stubd, 2)
+    before = runs(triton)
+    assert is_right(stubd, TOO_MANY)
+    assert runs(triton) == before + 2
+
+
+def test_a_model_that_may_keep_state_runs_once_whatever_its_output_s_size(container, start):
+    stubd, triton = start(native_model())
+    wait_for_regions(container, stubd, 1)
+    before = runs(triton)
+    assert is_right(stubd) and is_right(stubd, TOO_MANY)
+    assert runs(triton) == before + 2
+
+
+def test_a_request_of_a_sequence_runs_once_whatever_its_output_s_size(start):
+    stubd, triton = start(native_model("tensorrt", sidecar.SEQUENCES))
+    assert is_right(stubd, **OPENS)
+    for times in 1, 1, 1, TOO_MANY:
+        assert is_right(stubd, times, **GOES_ON)
+    assert runs(triton) == 5
+
+
+def test_an_output_that_breaks_its_fixed_dims_fails_once_and_is_not_run_again(container, start):
+    stubd, triton = start(native_model(dims=COUNT))
+    wait_for_regions(container, stubd, 2)
+    before = runs(triton)
+    with pytest.raises(InferenceServerException, match="has run, and is not run again"):
+        is_right(stubd, TOO_MANY)
+    assert runs(triton) == before + 1
+    assert is_right(stubd, TOO_MANY)
+
+
+def test_while_dev_shm_is_full_tensors_go_over_the_wire(container, start):
+    stubd, triton = start(native_model("tensorrt"))
+    container.fill()
+    for times in 1, 1, 2, 3:
+        assert is_right(stubd, times)
+    assert runs(triton) == 4 and stubd.log.count("has too little room") == 1
+    container.make_room()
+    wait_for_regions(container, stubd, 2)
+
+
+def test_regions_in_use_when_dev_shm_fills_are_not_written_beyond_their_pages(container, start):
+    stubd, _ = start(native_model("tensorrt"))
+    wait_for_regions(container, stubd, 2)
+    container.fill()
+    assert is_right(stubd, 5) and is_right(stubd) and is_right(stubd, count=3 * COUNT)
+
+
+def test_concurrent_requests_that_together_exceed_dev_shm_all_succeed(start):
+    stubd, _ = start(native_model("tensorrt"))
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(lambda n: is_right(stubd, 1 + n % 3, 5 * COUNT), range(24)))
+
+
+def test_a_shim_uses_the_wire_while_dev_shm_is_full_and_regions_afterwards(
+    container, serve, make_triton, tmp_path
+):
+    stubd = serve({"remote": sidecar.ECHO}, "--allow-client-shm=true")
+    shims = sidecar.shim(stubd.repository, tmp_path / "shims", stubd.address("http"))
+    flag = "--backend-config=python,shm-default-byte-size=16777216"  # Triton's own room
+    triton = make_triton(shims, flag, program=container.tritonserver).start()
+    assert is_right(triton, count=3)
+    container.fill()
+    assert is_right(triton) and is_right(triton)
+    container.make_room()
+    wait_for_regions(container, triton, 1)
+    assert triton.log.count("go to stubd over the wire") == 1

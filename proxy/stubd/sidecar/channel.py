@@ -17,6 +17,7 @@ from stubd.protocols.grpc.rpc import MAX_MESSAGE_BYTES, Bytes
 from stubd.protocols.status import GRPC_STATUS
 from stubd.schemas import Message, service_pb
 from stubd.sidecar.endpoint import Endpoint
+from stubd.tasks import once_a_turn
 from stubd_shm.codes import Code
 
 _PREFIX = struct.Struct(">?I")  # compressed, length
@@ -103,7 +104,8 @@ class Channel(asyncio.BufferedProtocol):
         self._h2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(auto_window_update=False))
         self._calls: dict[int, Call] = {}
         self._buffer = memoryview(bytearray(256 << 10))
-        self._is_writable, self._will_flush = True, False
+        self._is_writable = True
+        self._flush_soon = once_a_turn(self._loop, self._flush)
 
     @classmethod
     async def open(cls, endpoint: Endpoint) -> Channel:
@@ -261,13 +263,7 @@ class Channel(asyncio.BufferedProtocol):
             return  # the stream has ended, and the event that says why is still to be handled
         self._flush_soon()
 
-    def _flush_soon(self) -> None:
-        if not self._will_flush:
-            self._will_flush = True
-            self._loop.call_soon(self._flush)
-
     def _flush(self) -> None:
-        self._will_flush = False
         if not self._is_writable or self.lost.done() or self._transport.is_closing():
             return None
         try:

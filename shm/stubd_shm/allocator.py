@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stubd_shm.copying import copy_into
 from stubd_shm.heap import FIRST_ARENA_BYTES, ZONE_BYTES, Block, Heap, round_to_pages
 
 _TRIM_STEP_BYTES = 16 << 20
@@ -91,7 +92,7 @@ class Allocator:
             memory.reshape(-1).view(np.uint8).data if isinstance(memory, np.ndarray) else memory
         )
         block = self.allocate(len(source))
-        block.data[:] = source
+        copy_into(block.data, source)
         return block
 
     def trim(self) -> None:

@@ -56,6 +56,8 @@ def address_of(view: memoryview) -> int | None:
     block: object = view.obj
     if not isinstance(block, Block):
         return None
+    if view.nbytes == block.size:
+        return block.address
     return block.address + pointer_to(view) - pointer_to(block)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from stubd.copying import copy_into
 from stubd.errors import ServingError
 from stubd_shm import cuda
 from stubd_shm.codes import Code
+from stubd_shm.copying import copy_into
 
 
 @contextmanager

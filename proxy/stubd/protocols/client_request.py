@@ -76,11 +76,17 @@ class ClientRequest(Request):
 
     def take_terms(self, other: ClientRequest) -> None:
         """All but its id, inputs and regions. They are shared, so none may change in place."""
-        self.form, self.parameters, self.outputs = other.form, other.parameters, other.outputs
-        self.correlation_id, self.flags = other.correlation_id, other.flags
-        self.priority, self.timeout_us = other.priority, other.timeout_us
-        self.binary, self.binary_by_default = other.binary, other.binary_by_default
-        self.classes, self.wants_empty_final = other.classes, other.wants_empty_final
+        self.form = other.form
+        self.parameters = other.parameters
+        self.correlation_id = other.correlation_id
+        self.flags = other.flags
+        self.priority = other.priority
+        self.timeout_us = other.timeout_us
+        self.outputs = other.outputs
+        self.classes = other.classes
+        self.binary = other.binary
+        self.binary_by_default = other.binary_by_default
+        self.wants_empty_final = other.wants_empty_final
 
     def input_from_region(self, name: str, parameters: dict[str, Any]) -> bytes | memoryview | None:
         frontend = self.frontend

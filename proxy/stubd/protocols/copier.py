@@ -17,8 +17,8 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from stubd.copying import copy_into
 from stubd.protocols.assistant import Assistant, channel_to_proxy
+from stubd_shm.copying import copy_into
 from stubd_shm.heap import Heap
 
 _JOB = struct.Struct("QQQ?")

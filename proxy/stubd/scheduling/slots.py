@@ -16,7 +16,7 @@ class Filler(Request):
     __slots__ = ()
 
     def __init__(self, inputs: list[Tensor], now_ns: int) -> None:
-        super().__init__()
+        Request.__init__(self)
         self.inputs = inputs
         self.received_ns = now_ns
 

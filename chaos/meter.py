@@ -27,12 +27,14 @@ def metered(server: Server) -> Iterator[dict[str, object]]:
         with theirs:
             prober.start()
         ours.recv()
-        began, cpu, memory = time.monotonic(), _cpu_seconds(server), _peak_mb(server)
+        began, cpu, memory = time.monotonic(), server.proxy.cpu_times(), _peak_mb(server)
         yield figures
         seconds = time.monotonic() - began
         ours.send("stop")
         figures["seconds"] = f"{seconds:.2f}"
-        figures["proxy CPU seconds"] = f"{_cpu_seconds(server) - cpu:.2f}"
+        after = server.proxy.cpu_times()
+        figures["proxy CPU seconds"] = f"{after.user - cpu.user:.2f}"
+        figures["and in the kernel"] = f"{after.system - cpu.system:.2f}"
         figures["proxy peak MB, added"] = _peak_mb(server) - memory
         figures["slowest probe, ms"] = round(ours.recv() * 1000)
     prober.join()
@@ -48,11 +50,6 @@ def _probe(port: int, parent: Connection) -> None:
         assert status == 200
         slowest = max(slowest, time.monotonic() - began)
     parent.send(slowest)
-
-
-def _cpu_seconds(server: Server) -> float:
-    times = server.proxy.cpu_times()
-    return times.user + times.system
 
 
 def _peak_mb(server: Server) -> int:

@@ -40,12 +40,14 @@ _INFER = "/v2/models/echo/infer"
 
 
 @contextmanager
-def _server(*flags: str, instances: int = 1, wrapper: Sequence[str] = ()) -> Iterator[Server]:
+def _server(
+    *flags: str, instances: int = 1, wrapper: Sequence[str] = (), code: str = ""
+) -> Iterator[Server]:
     """With a model that is not loaded yet. Its files are kept if anything goes wrong."""
     folder = Path(tempfile.mkdtemp(prefix="stubd-scale-"))
     model = folder / "models" / "echo"
     (model / "1").mkdir(parents=True)
-    (model / "1" / "model.py").write_text(_ECHO)
+    (model / "1" / "model.py").write_text(code + _ECHO)
     (model / "config.pbtxt").write_text(f"instance_group {{ count: {instances} kind: KIND_CPU }}")
     with start(folder, *flags, wrapper=wrapper) as server:
         yield server
@@ -59,9 +61,9 @@ def _serving(*flags: str) -> Iterator[tuple[Server, HttpClient]]:
         yield server, client
 
 
-def instances(count: int, wrapper: Sequence[str] = ()) -> Figures:
+def instances(count: int, wrapper: Sequence[str] = (), code: str = "") -> Figures:
     with (
-        _server(instances=count, wrapper=wrapper) as server,
+        _server(instances=count, wrapper=wrapper, code=code) as server,
         closing(HttpClient(server.http_port)) as client,
     ):
         with metered(server) as figures:
@@ -113,6 +115,10 @@ def tensor(kind: type[HttpClient | GrpcClient], megabytes: int) -> Figures:
     return figures
 
 
+def computing(count: int) -> Figures:
+    return instances(count, code="sum(range(10_000_000))  # a tenth of a second, as imports take\n")
+
+
 def json_both_ways(megabytes: int) -> Figures:
     count = megabytes * 100_000
     data = b"[" + b"123456789," * (count - 1) + b"123456789]"
@@ -148,6 +154,7 @@ def _with_few_descriptors(count: int) -> Figures:
 # Each with its usual size.
 CASES: dict[str, tuple[Callable[[int], Figures], int]] = {
     "instances": (instances, 20),
+    "instances-that-compute": (computing, 20),
     "connections": (connections, 500),
     "queued-requests": (queued, 10_000),
     "http-tensor-mb": (partial(tensor, HttpClient), 150),

@@ -76,6 +76,11 @@ class Process:
         """By SIGSTOP or the like. A debugger's stop does not count."""
         return self._usage.status() == psutil.STATUS_STOPPED
 
+    def wants_core(self) -> bool:
+        with suppress(OSError, psutil.Error):
+            return self._usage.status() == psutil.STATUS_RUNNING
+        return False
+
     def kill(self) -> None:
         if self.status is None:  # until it is reaped, its pid cannot be another's
             os.killpg(self.pid, signal.SIGKILL)

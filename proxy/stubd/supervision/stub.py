@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _READINESS_SECONDS = 5.0
 _SECONDS_TO_EXIT = 2.0
+_LOOK_SECONDS, _LOOKS_WHILE_STARTING = 0.02, 250
 
 
 class Stage(enum.Enum):
@@ -95,9 +96,19 @@ class Stub(Workload):
     async def ask(self, *message: object) -> Message:
         """Sends LOAD or INITIALIZE, and waits for the outcome."""
         self.require_alive()
-        self._reply = self._loop.create_future()
-        self.link.send(message)
-        return await self._reply
+        reply: asyncio.Future[Message] = self._loop.create_future()
+        self._reply = reply
+        try:
+            async with self.model.starting_places:
+                self.link.send(message)
+                # One that waits, perhaps for its siblings, needs no core. Nor may it spin for ever.
+                for _ in range(_LOOKS_WHILE_STARTING):
+                    await asyncio.wait([reply], timeout=_LOOK_SECONDS)
+                    if reply.done() or not self.process.wants_core():
+                        break
+            return await reply
+        finally:
+            reply.cancel()
 
     def require_alive(self) -> None:
         if self.stage is Stage.DEAD:

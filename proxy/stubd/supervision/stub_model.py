@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from stubd.services import Services
 
 _LEAST_SECONDS_TO_FINALIZE = 5.0
+_STARTS_A_CORE = 4
 _SECONDS_AT_A_PROMPT = 86400.0
 
 
@@ -60,6 +62,8 @@ class StubModel(Model):
         self.stubs: set[Stub] = set()  # every live process: starting and retiring ones too
         self.facts: dict[str, Any] = {}
         self.predecessors: list[StubModel] = []  # after a reload, they finish their own sequences
+        # Hundreds of stubs that import at once would keep the proxy from its probes.
+        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * len(os.sched_getaffinity(0)))
         self._refusal: str | None = None
 
     async def load(self, written: ModelConfig) -> None:

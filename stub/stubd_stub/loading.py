@@ -71,4 +71,4 @@ def complete_config(model_class: Any, config_json: str) -> str | None:
             f"auto_complete_config function in model '{json.loads(config_json)['name']}' must "
             "return a valid pb.ModelConfig object."
         )
-    return json.dumps(completed.as_dict())
+    return str(completed)

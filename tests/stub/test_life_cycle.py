@@ -230,3 +230,17 @@ def test_a_model_that_cannot_load_is_reported_with_file_line_and_cause(serve):
     assert "raises/1/model.py:3: OSError: 1" in reasons["raises"]
     assert "no class named TritonPythonModel" in reasons["classless"]
     assert "must return a valid pb.ModelConfig" in reasons["forgets"]
+
+
+def test_a_config_may_be_completed_with_numpy_numbers(serve):
+    computed = model("""
+    class TritonPythonModel:
+        @staticmethod
+        def auto_complete_config(config):
+            config.set_max_batch_size(np.prod([2, 4]))
+            config.add_input({"name": "IN", "data_type": "TYPE_INT64", "dims": [1]})
+            config.add_output({"name": "OUT", "data_type": "TYPE_INT64", "dims": [1]})
+            return config
+    """)
+    config = serve({"computed": computed}).get("/v2/models/computed/config").json()
+    assert config["max_batch_size"] == 8

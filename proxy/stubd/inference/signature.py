@@ -18,7 +18,7 @@ from stubd_shm.datatypes import BY_NAME, BY_NUMBER
 MAX_RANK = 32  # NumPy 1 has no more
 _MAX_ELEMENTS = (1 << 63) // 8 - 1  # NumPy refuses more, even in an empty array
 _MAX_UNDECLARED_INPUTS = _MAX_UNDECLARED_NAME = 256
-_LONGEST_REMEMBERED_NAMES = 4 << 10
+_USUAL_FORM_BYTES, _DESCRIPTION_BYTES = 1 << 10, 64
 _DESCRIPTION = itemgetter(0, 1, 2)
 
 Shape = tuple[int, ...]
@@ -84,6 +84,12 @@ def form_of(request: Request) -> Hashable:
     return form, *map(_DESCRIPTION, inputs)
 
 
+def _weight_of_form(request: Request) -> int:
+    """A request may name an output many times over, and an open model's tensors by any name."""
+    names = [*(request.outputs or ()), *(tensor[0] for tensor in request.inputs)]
+    return 1 + (sum(map(len, names)) + _DESCRIPTION_BYTES * len(names)) // _USUAL_FORM_BYTES
+
+
 class Signature:
     def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
@@ -102,9 +108,7 @@ class Signature:
         """Refuses a request that does not fit; else counts its rows and applies `reshape`."""
         form, inputs = request.form or form_of(request), request.inputs
         if (plan := self._plans.get(form)) is None:
-            plan = self._make_plan(request)
-            if self._is_small(request):
-                self._plans.remember(form, plan)
+            plan = self._plans.remember(form, self._make_plan(request), _weight_of_form(request))
         request.rows, sizes, shapes, request.batch_shape = plan
         for name, _, _, data in inputs:
             if len(data) != sizes[name]:
@@ -144,10 +148,6 @@ class Signature:
         reshaped = shapes != [shape for _, _, shape in inputs]
         batch_shape = frozenset((name, datatype, shape[1:]) for name, datatype, shape in inputs)
         return rows, sizes, shapes if reshaped else None, batch_shape
-
-    def _is_small(self, request: Request) -> bool:
-        """A request may name an output many times over, and an open model's by any name."""
-        return sum(len(name) + 1 for name in request.outputs or ()) <= _LONGEST_REMEMBERED_NAMES
 
     def _check_names(self, names: list[str]) -> None:
         given: set[str] = set()

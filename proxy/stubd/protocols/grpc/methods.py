@@ -93,11 +93,10 @@ class Metadata:
         compresses = api == "inference" and b"gzip" in headers.get(b"grpc-accept-encoding", b"")
         level = settings.grpc_infer_response_compression_level
         self.compression_level = _COMPRESSION_LEVELS[level] if compresses else 0
-        self.refusal = None
+        # Never one that was raised: this is remembered, and a traceback would keep a whole read.
+        self.refusal = None if api else ServingError(f"unknown method {path}", Code.UNSUPPORTED)
         try:
-            if not api:
-                raise ServingError(f"unknown method {path}", Code.UNSUPPORTED)
             check_key(settings.grpc_restricted_protocol.get(api), headers, "triton-grpc-protocol-")
         except ServingError as error:
             # Triton's clients know a restricted protocol by this code.
-            self.refusal = ServingError(error.message, Code.UNAVAILABLE) if api else error
+            self.refusal = ServingError(error.message, Code.UNAVAILABLE)

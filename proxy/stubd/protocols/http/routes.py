@@ -113,7 +113,8 @@ def find_api_route(frontend: Frontend, head: Head) -> Handler:
         handler = converting(route.handler, head) if route.has_tensors else route.handler
         return decoding(handler, head)
     except ServingError as error:
-        return _refusing(error)
+        # The head is remembered, and the traceback would keep its connection and body with it.
+        return _refusing(error.with_traceback(None))
 
 
 def find_metrics_route(frontend: Frontend, head: Head) -> Handler:

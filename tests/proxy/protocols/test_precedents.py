@@ -81,3 +81,13 @@ def test_connections_that_share_a_head_keep_their_own_bodies(server):
             assert second.reply().data == [number + 1] * 3
             first.send(requests[number]["data"])
             assert first.reply().data == [number] * 3
+
+
+def test_an_id_that_one_client_gives_twice_does_not_cost_another_its_own(server):
+    entry = {"name": "A", "datatype": "UINT8", "shape": [1], "parameters": {"binary_data_size": 1}}
+    once = json.dumps({"inputs": [entry], "id": "late"}).encode()
+    twice = b'{"id":"late",' + once[1:]
+    for text in twice, twice, twice, once:
+        headers = {"Inference-Header-Content-Length": str(len(text))}
+        reply = server.post("/v2/models/mirror/infer", data=text + b"\1", headers=headers)
+        assert reply.json().get("id") == "late"

@@ -113,7 +113,8 @@ class Inference(HttpRequest):
         self.read(model, parse_object(text), binary)
         if self.id == request_id and precedents.is_worth_one(key, self):
             bounds = [0, *accumulate([len(tensor[3]) for tensor in self.inputs])]
-            if bounds[-1] == len(binary):  # none of its data was in the JSON or in a region
+            # None of its data was in the JSON or in a region, and the key hides no second id.
+            if bounds[-1] == len(binary) and not (request_id and parse_object(key).get("id")):
                 precedents[key] = Precedent(self, starmap(slice, pairwise(bounds)), len(binary))
         return None
 

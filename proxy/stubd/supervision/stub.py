@@ -49,6 +49,7 @@ class Stub(Workload):
         self.args: dict[str, str] = {}
         self.facts: dict[str, Any] = {}  # its interpreter, and the class's optional hooks
         self.responsive = True
+        self.awaits_turn = True  # to import or to initialize; no time limit runs meanwhile
         self.crash: Crash | None = None
         self.on_crash: Callable[[Stub, Crash], None] | None = None
         self.exited: asyncio.Future[None] = services.loop.create_future()
@@ -100,6 +101,7 @@ class Stub(Workload):
         self._reply = reply
         try:
             async with self.model.starting_places:
+                self.awaits_turn = False
                 self.link.send(message)
                 # One that waits, perhaps for its siblings, needs no core. Nor may it spin for ever.
                 for _ in range(_LOOKS_WHILE_STARTING):
@@ -193,6 +195,7 @@ class Stub(Workload):
     # Messages.
 
     def _on_reply(self, message: Message) -> None:
+        self.awaits_turn = message[0] == messages.LOADED
         reply, self._reply = self._reply, None
         if reply is not None and not reply.done():
             reply.set_result(message)

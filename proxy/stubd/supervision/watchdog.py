@@ -31,6 +31,7 @@ class Watchdog:
         shortest = min(*filter(None, periods), 0.2 if limits.memory_bytes else 1.0, _PERIOD_SECONDS)
         self._period = max(shortest, _SHORTEST_PERIOD_SECONDS)
         self._age = self._silent = self._stopped = self._streams_silent = 0.0  # seconds
+        self._starting = 0.0  # seconds
         self._batch_ages: dict[int, float] = {}
         self._messages_seen = 0
         self.oom_kills = OomKills()
@@ -65,7 +66,8 @@ class Watchdog:
         if self._stopped > limits.grace_seconds > 0:
             return Cause("unresponsive", f"was stopped by a signal for {limits.grace_seconds:g} s")
         if self._stub.is_starting:
-            if 0 < limits.initialize_seconds <= self._age:
+            self._starting += 0 if self._stub.awaits_turn else self._period
+            if 0 < limits.initialize_seconds <= self._starting:
                 limit = f"{limits.initialize_seconds:g} s (INITIALIZE_TIMEOUT_SECONDS)"
                 return Cause("time_limit", f"passed its time limit of {limit} while it started")
             return None

@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from tests.support.models import ECHO, model
+from tests.support.models import ECHO, model, parameter
 
 INSTANCES = 12
 
 
-def with_initialize(body):
+def with_initialize(body, count=INSTANCES, config=""):
     code = f"{ECHO}\n    def initialize(self, args):\n{body}"
-    return model(code, f"instance_group {{ count: {INSTANCES} kind: KIND_CPU }}")
+    return model(code, f"instance_group {{ count: {count} kind: KIND_CPU }} {config}")
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +43,13 @@ def test_instances_that_wait_for_each_other_all_start(serve):
             time.sleep(0.01)
 """)
     assert serve({"crowd": meeting}).infer("crowd", IN=[1])["OUT"] == 1
+
+
+def test_waiting_for_a_turn_to_start_does_not_count_against_the_time_limit(serve):
+    a_second = """
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            pass
+"""
+    crowd = with_initialize(a_second, 24, parameter("INITIALIZE_TIMEOUT_SECONDS", 5))
+    assert serve({"crowd": crowd}).infer("crowd", IN=[1])["OUT"] == 1

@@ -59,6 +59,8 @@ class RequestQueue:
             self._set_deadline(level, request)
 
     def add_first(self, request: Request) -> None:
+        if not 0 < request.priority <= self._lowest:  # one from quarantine has not been here yet
+            request.priority = self._default
         level = self._level(request.priority)
         timeout_ns = level.timeout_ns(request) if level.delays else 0
         is_delayed = timeout_ns and request.received_ns + timeout_ns <= self._expired_until_ns

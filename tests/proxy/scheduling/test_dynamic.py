@@ -71,6 +71,14 @@ def test_a_delayed_request_that_is_put_back_keeps_its_place():
     assert batcher.waiting() == [punctual, first, second]
 
 
+@pytest.mark.parametrize("priority", [0, 9])
+def test_a_request_that_enters_from_quarantine_gets_the_default_priority(priority):
+    batcher = make("priority_levels: 3 default_priority_level: 2")
+    urgent, idle = add(batcher, Probe(priority=1), Probe(priority=3))
+    batcher.put_back([cleared := Probe(priority=priority)])
+    assert batcher.waiting() == [urgent, cleared, idle]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_use_loses_nothing_keeps_order_and_passes_no_limit(seed):
     rng = random.Random(seed)

@@ -24,7 +24,7 @@ from stubd.settings import ApiKey
 from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60
-_ALIGNMENT = 64
+TENSOR_ALIGNMENT = 64
 _SPARE_DESCRIPTORS = 32  # for refusals, and for a stub that has to be replaced
 
 
@@ -110,7 +110,7 @@ class Frontend:
 
         Pages are committed only as they are written, so a size that is a lie costs nothing.
         """
-        padding = -first_tensor % _ALIGNMENT
+        padding = -first_tensor % TENSOR_ALIGNMENT
         try:
             return self.services.memory.allocator.allocate(padding + size).data[padding:]
         except MemoryError as error:

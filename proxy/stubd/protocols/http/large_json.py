@@ -15,7 +15,7 @@ import rapidjson
 from stubd.errors import ServingError
 from stubd.inference.request import Tensor
 from stubd.protocols.converter import HEAVY_BYTES
-from stubd.protocols.frontend import as_serving_error
+from stubd.protocols.frontend import TENSOR_ALIGNMENT, as_serving_error
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Handler, Head
 from stubd.protocols.http.json_data import (
@@ -30,7 +30,6 @@ from stubd_shm.codes import Code
 
 MOST_OTHER_VALUES = 100_000  # in large JSON, apart from its tensors' data
 GAP = b"\0"  # JSON has it only escaped
-_ALIGNMENT = 64
 
 _Result = TypeVar("_Result")
 Render = Callable[[Tensor], bytes]
@@ -132,7 +131,7 @@ def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryvi
         rest = rapidjson.dumps(document, ensure_ascii=False).encode()
     except UnicodeError:
         raise ServingError("the request has text that is not valid Unicode") from None
-    rest += b" " * (-len(rest) % _ALIGNMENT)
+    rest += b" " * (-len(rest) % TENSOR_ALIGNMENT)
     return len(rest), memoryview(b"".join([rest, *parts, binary]))
 
 

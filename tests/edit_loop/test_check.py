@@ -65,6 +65,18 @@ instance_groups { count: 1 kind: KIND_CUP }
 backend: "python"
 output { name: "}" dims: [1,] }
 """
+EITHER_NUMPY = """\
+import numpy as np
+try:
+    FLOAT = np.float_
+except AttributeError:
+    FLOAT = np.float64
+TEXT = np.unicode_ if np.__version__ < "2" else np.str_
+if hasattr(np, "bool8"):
+    BOOL = np.bool8
+np.Inf = np.inf
+LARGEST = np.Inf
+"""
 MODELS = {
     "integers": model(config=signature("INT32")),
     "misfits": {"config.pbtxt": MISFITS},
@@ -78,6 +90,22 @@ MODELS = {
         "own.py": "",
     },
     "own_path": {"model.py": "import sys\n1 / 0\nsys.path.append('lib')\nimport from_lib"},
+    "nested": {
+        "1/src/model.py": "1 / 0\nimport beside",
+        "1/src/beside.py": "",
+        "config.pbtxt": 'backend: "python" default_model_filename: "src/model.py"',
+    },
+    "got_past": {"model.py": "__import__('sys').path.append(__file__[:-3])\nimport own\n1 / 0"}
+    | {"model/own.py": ""},
+    "vendored": model() | {f"lib/{number:0200}.py": "" for number in range(700)},
+    "no_execute": {"model.py": "\nclass TritonPythonModel:\n    def exec(self, requests): ..."},
+    "inherited": {
+        "model.py": "import base\nclass TritonPythonModel(base.TritonPythonModel): ...",
+        "base.py": ECHO,
+    },
+    "either_numpy": model() | {"compat.py": EITHER_NUMPY},
+    "curly": model(config="input { name: \u201cA\u201d }\nmax_batch_sise: 1"),
+    "equals": model(config='max_batch_size = 8\nbackend = "python"'),
     "unfinished": {
         "model.py": "1 / 0  # auto_complete_config",
         "config.pbtxt": 'output { name: "A"\n  label_filename: "labels.txt" }',
@@ -89,7 +117,8 @@ MODELS = {
     "syntax_only": {"1/model.py": "x = 1\ndef f(:\n"},
     "segfault": {"model.py": "import ctypes\n\nctypes.string_at(0)\n"},
     "gpu": {"model.py": "1 / 0", "config.pbtxt": "instance_group {\n  kind: KIND_GPU\n}"},
-    "native": {"1/model.plan": "", "config.pbtxt": '\nbackend: "tensorrt"'},
+    "native": {"config.pbtxt": '\nbackend: "tensorrt"\ninstance_group { kind: KIND_GPU }'}
+    | {"1/model.plan": ""},
     "limit": model(config="".join(parameter(key, "many") for key in ["OTHER", *LIMITS])),
     "on_broken": ensemble("syntax_only"),
     "misfit": ensemble("good", "WRONG"),
@@ -174,6 +203,14 @@ def findings(tmp_path_factory):
         ("unimported", [("later.py:1", "')'")]),
         ("imports", [("model.py:1", "'absent_a'"), ("model.py:3", "'absent_b'")]),
         ("own_path", [("model.py:2", "ZeroDivisionError")]),
+        ("nested", [("1/src/model.py:1", "ZeroDivisionError")]),
+        ("got_past", [("model.py:3", "ZeroDivisionError")]),
+        ("vendored", []),
+        ("no_execute", [("model.py:2", "no `execute`")]),
+        ("inherited", []),
+        ("either_numpy", []),
+        ("curly", [("config.pbtxt:1", 'Write it as "A"'), ("config.pbtxt:2", "'max_batch_size'?")]),
+        ("equals", [("config.pbtxt:1", "max_batch_size = 8")]),
         ("unfinished", [("config.pbtxt:2", "labels.txt"), ("model.py:1", "ZeroDivisionError")]),
         ("on_broken", [("config.pbtxt:5", "needs 'syntax_only'")]),
         ("misfit", [("config.pbtxt:5", "'WRONG'")]),
@@ -217,6 +254,12 @@ def test_files_are_read_by_the_models_own_python_and_numpy(tmp_path):
     first, _, total = result.stdout.splitlines()
     assert "m/newer.py:3: warning: SyntaxError" in first
     assert total == "Checked 1 model: 0 errors, 1 warning."
+
+
+def test_in_explicit_mode_it_checks_every_model_unless_some_are_named(tmp_path):
+    mode = "--model-control-mode=explicit"
+    assert "Checked 2 models" in check(tmp_path, {"a": model(), "b": model()}, mode).stdout
+    assert "Checked 1 model" in check(tmp_path, {}, mode, "--load-model=a").stdout
 
 
 def test_it_listens_on_no_port(tmp_path):

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stubd.config.faults import TOKEN
-from stubd.config.reading import STRING_OR_COMMENT, parse_config
+from stubd.config.reading import CURLY_STRING, STRING_OR_COMMENT, parse_config
 from stubd.errors import ServingError
 
 _TOKEN_OR_TEMPLATE = re.compile(
-    rf"\$\{{[^}}\n]*\}}|\{{\{{.*?\}}\}}|{STRING_OR_COMMENT.pattern}|-\s*[\w.]+|{TOKEN.pattern}"
+    rf"\$\{{[^}}\n]*\}}|\{{\{{.*?\}}\}}|{STRING_OR_COMMENT.pattern}|-\s*[\w.]+"
+    rf"|{CURLY_STRING.pattern}|{TOKEN.pattern}"
 )
 _CLOSERS = {"{": "}", "<": ">"}
-_PUNCTUATION = frozenset("{}<>[]:,;")
 
 _Tokens = deque[re.Match[str]]
 
@@ -32,7 +32,7 @@ class _Field(NamedTuple):
 
 
 def syntax_errors(path: Path, text: str) -> Iterator[str]:
-    """In the file's order. None, if braces or colons are so amiss that fields run together."""
+    """In the file's order. None, if the punctuation is so amiss that fields run together."""
     tokens = deque(each for each in _TOKEN_OR_TEMPLATE.finditer(f"{text}\n}}") if each[0][0] != "#")
     try:
         fields = _fields(tokens, "}")
@@ -99,6 +99,6 @@ def _value(tokens: _Tokens, inner: list[_Field]) -> re.Match[str]:
 
 
 def _word(tokens: _Tokens) -> re.Match[str]:
-    if tokens[0][0] in _PUNCTUATION or tokens[0][0] in ('"', "'"):  # a quote that is not closed
+    if re.fullmatch(r"\W", tokens[0][0]):  # punctuation, a stray mark, or an unclosed quote
         raise ValueError(tokens[0][0])
     return tokens.popleft()

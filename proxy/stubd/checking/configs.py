@@ -36,9 +36,9 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
     if config is None:  # the first is the load's error
         yield from map(file.place, islice(syntax_errors(file.path, file.text), 1, MOST_FAULTS))
         return
-    is_ensemble = config.platform == "ensemble" or config.HasField("ensemble_scheduling")
-    if not is_ensemble and not has_backend(config, file.folder, settings):
-        return  # its config is for Triton to judge
+    if _is_for_triton(config, file.folder, settings):
+        return
+    is_ensemble = _is_ensemble(config)
     is_whole = (
         is_ensemble
         or settings.disable_auto_complete_config
@@ -56,7 +56,9 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
 
 def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
     """For a machine with no GPU."""
-    for index, group in enumerate(file.config.instance_group if file.config else ()):
+    if file.config is None or _is_for_triton(file.config, file.folder, settings):
+        return
+    for index, group in enumerate(file.config.instance_group):
         alone = config_pb.ModelConfig(name=file.folder.name, instance_group=[group])
         where = "instance_group", index, "kind"
         try:
@@ -67,6 +69,15 @@ def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
                 yield file.at(where, message, "warning")
             else:
                 yield file.at(where, error.message)
+
+
+def _is_ensemble(config: ModelConfig) -> bool:
+    return bool(config.platform == "ensemble" or config.HasField("ensemble_scheduling"))
+
+
+def _is_for_triton(config: ModelConfig, folder: Path, settings: Settings) -> bool:
+    """Then its config is for Triton to judge, and its GPUs for Triton to have."""
+    return not _is_ensemble(config) and not has_backend(config, folder, settings)
 
 
 def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:

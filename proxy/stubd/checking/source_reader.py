@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import json
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,10 +19,14 @@ from types import ModuleType
 Remark = tuple[int | None, str, bool]  # line, message, whether importing the file would fail
 
 _ADVICE = "Triton has NumPy 1. Change this, or give the model NumPy 1 in a requirements.txt."
+_GUARD = re.compile(r"\bAttributeError\b|\b(np|numpy)\.__version__|\bhasattr\((np|numpy),")
 
 
-def main(files: list[str], failed_code: str | None, path: list[str]) -> None:
-    """`failed_code` is a model.py that did not load, and `path` what a stub adds to sys.path."""
+def main(files: list[str], code: str, failed_at: int | None, path: list[str]) -> None:
+    """`code` is the model.py, and `path` what a stub adds to sys.path.
+
+    `failed_at` is None if the model loads, and else a line of `code` that the load got to, or 0.
+    """
     sys.path[:] = [each for each in sys.path if each != str(Path(__file__).resolve().parent)] + path
     warnings.simplefilter("ignore")
     remarks: list[tuple[str, Remark]] = []
@@ -36,8 +41,10 @@ def main(files: list[str], failed_code: str | None, path: list[str]) -> None:
             remarks.append((file, (None, f"cannot be read: {error}", False)))
     for file, tree in trees.items():
         remarks += [(file, (line, f"{it} {_ADVICE}", False)) for line, it in _numpy_changes(tree)]
-    if failed_code in trees and not any(map(_may_change_the_path, trees.values())):
-        remarks += [(failed_code, each) for each in _missing_imports(trees[failed_code])]
+    if code in trees:
+        remarks += [(code, each) for each in _missing_execute(trees[code])]
+        if failed_at is not None and not any(map(_may_change_the_path, trees.values())):
+            remarks += [(code, each) for each in _missing_imports(trees[code], failed_at)]
     print(f"\n{json.dumps(remarks)}")
 
 
@@ -50,9 +57,23 @@ def _may_change_the_path(tree: ast.Module) -> bool:
     )
 
 
-def _missing_imports(tree: ast.Module) -> Iterator[Remark]:
-    """Only those under no condition, which are sure to run."""
+def _missing_execute(tree: ast.Module) -> Iterator[Remark]:
+    """As in Triton, such a model loads. Only where the class could get none from elsewhere."""
+    if any(
+        getattr(node, field, None) == "execute"
+        for node in ast.walk(tree)
+        for field in ("name", "asname", "id", "attr", "value")
+    ):
+        return
     for node in tree.body:
+        is_model = isinstance(node, ast.ClassDef) and node.name == "TritonPythonModel"
+        if is_model and not any(map(vars(node).get, ("bases", "keywords", "decorator_list"))):
+            yield node.lineno, "TritonPythonModel has no `execute`, so every request fails.", False
+
+
+def _missing_imports(tree: ast.Module, first_line: int) -> Iterator[Remark]:
+    """Only those under no condition, which are sure to run."""
+    for node in (each for each in tree.body if each.lineno >= first_line):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names = [node.module]
@@ -62,10 +83,10 @@ def _missing_imports(tree: ast.Module) -> Iterator[Remark]:
 
 
 def _numpy_changes(tree: ast.Module) -> Iterator[tuple[int, str]]:
-    nodes = list(ast.walk(tree))
+    nodes = list(_unguarded(tree))
     aliases = {
         alias.asname or alias.name
-        for node in nodes
+        for node in ast.walk(tree)
         if isinstance(node, ast.Import)
         for alias in node.names
         if alias.name == "numpy"
@@ -76,11 +97,16 @@ def _numpy_changes(tree: ast.Module) -> Iterator[tuple[int, str]]:
             return node.attr
         return None
 
+    put_back = {
+        numpy_name(node)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    }
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module == "numpy" and not node.level:
             for alias in node.names:
                 yield from _removal(alias.name, node.lineno) if alias.name != "*" else ()
-        elif isinstance(node, ast.Attribute) and numpy_name(node):
+        elif isinstance(node, ast.Attribute) and numpy_name(node) not in {None, *put_back}:
             yield from _removal(node.attr, node.lineno)
         elif (
             isinstance(node, ast.Call) and numpy_name(node.func) == "array" and _never_copies(node)
@@ -88,6 +114,21 @@ def _numpy_changes(tree: ast.Module) -> Iterator[tuple[int, str]]:
             change = "In NumPy 2, `np.array(..., copy=False)` raises if it has to copy."
             if _numpy_2():
                 yield node.lineno, f"{change} Use `np.asarray` instead."
+
+
+def _unguarded(tree: ast.AST) -> Iterator[ast.AST]:
+    """Every node, but for those in code that already allows for either NumPy."""
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        guards: list[ast.expr] = []
+        if isinstance(node, ast.If | ast.IfExp):
+            guards = [node.test]
+        elif isinstance(node, ast.Try):
+            guards = [handler.type for handler in node.handlers if handler.type]
+        if not any(_GUARD.search(ast.unparse(guard)) for guard in guards):
+            yield node
+            waiting += ast.iter_child_nodes(node)
 
 
 def _never_copies(call: ast.Call) -> bool:
@@ -113,4 +154,4 @@ def _numpy_2() -> ModuleType | None:
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**json.loads(Path(sys.argv[1]).read_bytes()))

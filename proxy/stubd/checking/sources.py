@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from stubd.checking.config_file import ConfigFile
-from stubd.checking.findings import Finding, Severity, finding_at
+from stubd.checking.findings import Finding, Severity, finding_at, finding_in
 from stubd.environments.programs import run
 from stubd.errors import ServingError
 from stubd.repository.backends import find_code
@@ -49,7 +51,8 @@ async def source_findings(
                 findings += await _read(config, file.folder, version, files, services, load_error)
         except ServingError as error:
             if error.message.partition("\n")[0] not in (load_error or ""):
-                findings.append(file.place(error.message))
+                finding = file.place(error.message)
+                findings.append(finding if load_error else replace(finding, severity="warning"))
     return findings
 
 
@@ -67,17 +70,27 @@ async def _read(
     environment = await services.environments.prepare(config, folder, version, code)
     task = {
         "files": files,
-        "failed_code": code if load_error else None,
-        "path": list(filter(None, [environment.packages, version, folder])),
+        "code": code,
+        "failed_at": _line_reached(folder, code, load_error) if load_error else None,
+        "path": list(filter(None, [environment.packages, version, folder, code.parent])),
     }
-    *_, remarks = await run(
-        [environment.python, _READER, json.dumps(task, default=str)],
-        f"cannot read the Python files of model '{folder.name}'",
-        variables=environment.variables,
-    )
+    with tempfile.NamedTemporaryFile("w") as written:  # an argument holds only 128 KiB
+        json.dump(task, written, default=str)
+        written.flush()
+        *_, remarks = await run(
+            [environment.python, _READER, written.name],
+            f"cannot read the Python files of model '{folder.name}'",
+            variables=environment.variables,
+        )
     findings = []
     for path, (line, message, is_fatal) in json.loads(remarks):
         # Of a model that loads, this file is not imported, or not yet.
         severity: Severity = "error" if is_fatal and load_error else "warning"
         findings.append(finding_at(folder, Path(path), line, message, severity))
     return findings
+
+
+def _line_reached(folder: Path, code: Path, load_error: str) -> int:
+    """The imports above it have worked, by whatever means."""
+    failure = finding_in(folder, load_error, folder)
+    return (failure.line or 0) if os.path.abspath(failure.file) == os.path.abspath(code) else 0

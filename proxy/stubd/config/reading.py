@@ -17,6 +17,7 @@ _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (.+)\.')
 _POSITION = re.compile(r"^\d+:\d+ : (?:'.*?': )?")
 STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*)""")
 TEMPLATE = re.compile(r"\$\{[^}]*\}?|\{\{.*?\}\}")
+CURLY_STRING = re.compile(r"[\u201c\u2018][^\u201d\u2019\n]*[\u201d\u2019]")
 # What other tools call a datatype, where likeness of spelling would mislead.
 _SYNONYMS = {
     "BYTES": "STRING",
@@ -107,6 +108,8 @@ def _with_advice(cause: str, line: str) -> str:
     code = STRING_OR_COMMENT.sub('""', line)
     if template := TEMPLATE.search(code):
         return f"the template {template[0]} was never filled in. Put a value there: {line}"
+    if (curly := CURLY_STRING.search(code)) and curly[0][0] in cause:
+        return f'{curly[0]} has curly quotes. Write it as "{curly[0][1:-1]}".'
     if found := _UNKNOWN_FIELD.search(cause):
         fields = pool.FindMessageTypeByName(found[1]).fields_by_name
         if found[2] not in fields and found[2] in config_pb.ModelConfig.DESCRIPTOR.fields_by_name:

@@ -10,6 +10,7 @@ from PIL import Image
 from tests.support.commands import run_stubd, stubd, stubd_json
 from tests.support.models import model, signature
 from tests.support.server import STUBD
+from tests.support.waiting import wait_until
 
 STREAM = """
 class TritonPythonModel:
@@ -24,6 +25,12 @@ class TritonPythonModel:
     def execute(self, requests):
         told = [requests[0].parameters(), str(requests[0].correlation_id())]
         return [answer(OUT=np.array(told, object))]
+"""
+SLOW_TO_LOAD = """
+class TritonPythonModel:
+    def initialize(self, args):
+        mark("loading")
+        hold("load")
 """
 TYPED = ("FP32", "INT8", "BOOL", "BYTES", "UINT8", "UINT64")
 
@@ -106,6 +113,21 @@ def test_an_image_is_sent_as_bytes_or_as_pixels_as_the_input_needs(server, tmp_p
     planes = [[[level] * 2] * 2 for level in (10, 20, 30)]
     assert json.loads(result.stdout)["outputs"]["OUT"]["data"] == [planes]
     assert "resized from 5x4 to 2x2" in result.stderr
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", np.uint16), ("a.tiff", np.float32)])
+def test_an_image_of_over_8_bits_is_refused_rather_than_clipped(server, tmp_path, name, dtype):
+    Image.fromarray(np.full((2, 2), 1000, dtype)).save(tmp_path / name)
+    result = stubd(server, "infer", "chw", f"IN=@{tmp_path / name}")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "over 8 bits" in result.stderr
+
+
+def test_a_model_that_is_still_loading_is_said_to_be(serve):
+    server = serve({"m": model(SLOW_TO_LOAD)}, wait=False)
+    wait_until(lambda: server.marks("loading"), "the load to begin")
+    assert "is still loading" in stubd(server, "infer", "m", "IN=1").stderr
+    server.open_gate("load")
 
 
 def test_a_stream_is_printed_as_it_comes(server):

@@ -11,6 +11,7 @@ import orjson
 
 from stubd.cli.common import silence
 from stubd.cli.screen import Screen, text
+from stubd.diagnostics.servers import reachable
 from stubd.inference.model import Model
 from stubd.repository.index import index_rows
 from stubd.runtime import Runtime
@@ -59,7 +60,7 @@ def _workers(model: Model | None) -> tuple[str, str]:
 
 
 def _curl_line(url: str, models: list[Model], settings: Settings) -> str:
-    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("[::]", "[::1]")
+    url = reachable(url)
     words = ["curl", f"{url}/v2/health/live", "-i"]
     if "inference" not in settings.http_restricted_api:
         for model in models:

@@ -13,7 +13,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from stubd.client.tls import Tls
 from stubd.client.values import Tell
-from stubd.diagnostics.servers import find_servers, server_with_model
+from stubd.diagnostics.servers import find_servers, reachable, server_with_model
 from stubd.embedded.arrays import Result, copy_out
 from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
@@ -39,17 +39,19 @@ def local_address(model: str, pid: int | None, tell: Tell) -> str:
     """Of the server on this host that has the model, which for a lone one may be its Triton's."""
     servers = find_servers(pid)
     server = servers[0] if len(servers) == 1 else server_with_model(model, pid)
-    if server.hang:
-        raise ServingError(f"server {server.pid} is hung: its proxy {server.hang}")
+    server.check_not_hung()
     address = server.snapshot["urls"].get("grpc")
     if address is None:
         raise ServingError(f"server {server.pid} does not serve gRPC, which this command needs")
-    for row in server.models_named(model):
+    rows = server.models_named(model)
+    if {row["state"] for row in rows} == {"loading"}:
+        raise ServingError(f"model '{model}' is still loading. The server's log shows how far.")
+    for row in rows:
         if row["state"] == "failed":
             raise ServingError(f"model '{model}' failed to load: {row['reason']}")
         if row["state"] == "ready" and row["reason"]:
             tell(row["reason"])  # that older code is serving
-    return re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", address).replace("[::]", "[::1]")
+    return reachable(address)
 
 
 class RemoteModel:

@@ -137,6 +137,8 @@ def _pixels(path: Path, data: bytes, spec: TensorSpec, tell: Tell) -> Array:
     channels = shape[-1] if channels_last else shape[-3] if channels_first else 1
     try:
         upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        if upright.mode.startswith(("I", "F")):  # converting would clip it
+            raise ServingError(f"{path} has over 8 bits a pixel. Send it as a .npy file.")
         image = upright.convert(_IMAGE_MODES.get(channels, "RGB"))
     except (OSError, ValueError, Image.DecompressionBombError):
         raise ServingError(

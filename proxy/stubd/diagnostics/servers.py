@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,12 +54,15 @@ class Server:
         if self.silent_seconds >= _HUNG_SECONDS:
             self.hang = f"has not run its event loop for {self.silent_seconds:.0f} s"
 
+    def check_not_hung(self) -> None:
+        if self.hang:
+            raise ServingError(f"server {self.pid} is hung: its proxy {self.hang}")
+
     @contextmanager
     def ask(
         self, command: str, argument: str = "", seconds: float | None = _SECONDS_TO_ANSWER
     ) -> Iterator[tuple[Any, BinaryIO]]:
-        if self.hang:
-            raise ServingError(f"server {self.pid} is hung: its proxy {self.hang}")
+        self.check_not_hung()
         try:
             with control.ask(self.snapshot["control"], command, argument, seconds) as answer:
                 yield answer
@@ -95,6 +99,11 @@ def find_servers(pid: int | None = None) -> list[Server]:
     for server in servers:
         server.refresh()
     return servers
+
+
+def reachable(address: str) -> str:
+    """A listener's URL or address, with loopback in place of "every interface"."""
+    return re.sub(r"(^|//)0\.0\.0\.0:", r"\g<1>127.0.0.1:", address).replace("[::]", "[::1]")
 
 
 def no_server_message(pid: int | None) -> str:

@@ -14,6 +14,7 @@ from ray import serve
 from starlette.requests import Request
 from starlette.responses import Response
 
+from stubd.cli.serve_flags import parse_texts
 from stubd.embedded import Code, Result, Server, ServingError
 from stubd.embedded.arrays import Array
 from stubd.embedded.call import Inputs, Options
@@ -75,7 +76,7 @@ Stubd = serve.deployment(Replica, name="stubd", max_ongoing_requests=_MOST_ONGOI
 
 def app(arguments: dict[str, Any]) -> Any:
     """For `serve run` and Serve's config files: `repository`, `replicas`, and any setting."""
-    settings = dict(arguments)
+    settings = parse_texts(arguments)  # `serve run` gives every value as text
     if "repository" not in settings:
         raise ValueError("name the models: serve run stubd.ray_serve:app repository=DIR")
     deployment = Stubd.options(num_replicas=int(settings.pop("replicas", 1)))

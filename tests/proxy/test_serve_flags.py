@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stubd.cli.serve_flags import add_serve_flags, settings_from, unknown_flag_message
+from stubd.cli.serve_flags import add_serve_flags, parse_texts, settings_from, unknown_flag_message
 from stubd.errors import ServingError
 from stubd.settings import Settings
 
@@ -83,6 +83,18 @@ def test_a_flag_sets_its_field(flags, field, value):
 def test_a_bare_boolean_does_not_swallow_the_repository(tmp_path):
     given, _ = parse(f"--cpu-fallback {tmp_path}")
     assert (given.cpu_fallback, given.model_repository) == (True, [tmp_path])
+
+
+def test_a_bare_boolean_does_not_swallow_a_cloud_repository():
+    given, _ = parse("--cpu-fallback s3://bucket/models")
+    assert (given.cpu_fallback, given.cloud_repository) == (True, ["s3://bucket/models"])
+
+
+def test_settings_given_as_text_are_read_as_their_variables_are():
+    given = {"cpu_fallback": "false", "load_model": "a 'b c'", "max_requests": 3, "other": "1"}
+    assert parse_texts(given) == given | {"cpu_fallback": False, "load_model": ["a", "b c"]}
+    with pytest.raises(ValueError, match="max_requests: expected a whole number"):
+        parse_texts({"max_requests": "many"})
 
 
 def test_mutual_tls_implies_tls():

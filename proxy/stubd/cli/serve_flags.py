@@ -4,6 +4,7 @@ import argparse
 import difflib
 import inspect
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
@@ -69,8 +70,12 @@ class _Flag:
     help: str
     section: type
 
+    @property
+    def repeats(self) -> bool:
+        return get_origin(self.type) in (list, dict)
+
     def full_help(self) -> str:
-        if get_origin(self.type) in (list, dict):
+        if self.repeats:
             return f"{self.help} (may be repeated)"
         default = getattr(self.section, self.name)
         if default in ("", None):
@@ -107,7 +112,8 @@ class _Record(argparse.Action):
     ) -> None:
         name = self.option_strings[0].removeprefix("--").replace("-", "_")
         given = [(name, values)]
-        if self.nargs == "?" and values.lower() not in BOOLEANS and os.path.isdir(values):
+        is_stray = self.nargs == "?" and values.lower() not in BOOLEANS
+        if is_stray and (is_url(values) or os.path.isdir(values)):
             # In `--cpu-fallback models`, argparse takes the repository for the flag's value.
             given = [(name, self.const), ("model_repository", values)]
         namespace.flags = [*namespace.flags, *given]
@@ -164,13 +170,28 @@ def settings_from(namespace: argparse.Namespace) -> tuple[Settings, list[str]]:
     return settings, [*notes.values(), *_unused_backend_settings(settings), *misspelt]
 
 
+def parse_texts(given: dict[str, Any]) -> dict[str, Any]:
+    """Reads each setting that is a str as its variable is read. Other values stay as they are."""
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in _FLAGS or not isinstance(value, str):
+            values[name] = value
+            continue
+        try:
+            for text in shlex.split(value) if _FLAGS[name].repeats else [value]:
+                _FLAGS[name].take(text, values)
+        except ValueError as error:
+            raise ValueError(f"invalid value for {name}: {error}") from None
+    return values
+
+
 def _inherited(overridden: set[str]) -> list[tuple[str, str]]:
     """From the environment. A flag replaces its variable, even one that may be repeated."""
     return [
         (name, text)
         for name, flag in _FLAGS.items()
         if name not in overridden
-        for text in values_of(name, repeats=get_origin(flag.type) in (list, dict))
+        for text in values_of(name, repeats=flag.repeats)
     ]
 
 

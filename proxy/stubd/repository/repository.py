@@ -1,23 +1,19 @@
-"""All the models of a server: which one a request names, and which are loaded."""
+"""Loads and unloads models: at the start and the end, on request, and when files change."""
 
 from __future__ import annotations
 
 import asyncio
-import difflib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stubd.ensembles.model import Ensemble
-from stubd.errors import ServingError, StillLoading
-from stubd.inference.model import Model
+from stubd.errors import ServingError
 from stubd.log import log
+from stubd.repository.catalog import Catalog
 from stubd.repository.entry import Entry
 from stubd.repository.fingerprint import fingerprint
-from stubd.repository.index import index_rows
-from stubd.repository.layout import list_models
 from stubd.repository.overrides import Override, check_model_name
 from stubd.tasks import all_or_nothing, spawn
 from stubd_shm.codes import Code
@@ -26,78 +22,13 @@ if TYPE_CHECKING:
     from stubd.services import Services
 
 
-class Repository:
+class Repository(Catalog):
     def __init__(self, services: Services) -> None:
-        self._services = services
-        self._settings = services.settings
-        self._entries: dict[str, list[Entry]] = {}  # by name; several only with namespacing
-        self._serving: dict[tuple[str, str], Model] = {}  # by name and version, where unambiguous
-        self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name, during the start
+        super().__init__(services)
         self._loaders = asyncio.Semaphore(self._settings.model_load_thread_count)
-        self._loads: dict[asyncio.Task[None], Entry] = {}
         self._polled: set[Entry] = set()  # that some poll is loading
         self._poller: asyncio.Task[None] | None = None
         self._complaint = ""  # of the last poll
-        self.started = self.stopping = False
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [entry for name in sorted(self._entries) for entry in self._entries[name]]
-
-    def models(self) -> Iterator[Model]:
-        return (model for entry in self.entries for model in entry.models.values())
-
-    def find(self, name: str, version: str = "", namespace: str = "") -> Model:
-        """A model of the caller's own namespace comes first."""
-        if not namespace and (model := self._serving.get((name, version))):
-            return model
-        if version and not (version.isascii() and version.isdecimal() and len(version) < 20):
-            raise ServingError(f"invalid model version specified: {version!r} is not a number")
-        entries = [entry for entry in self._entries.get(name, ()) if entry.models]
-        entries = [entry for entry in entries if entry.namespace == namespace] or entries
-        if not entries and name in self._first_loads:
-            raise StillLoading(name, self._first_loads[name])
-        if not entries:
-            raise self._unknown(name)
-        if len(entries) > 1:
-            raise ServingError(
-                f"There are {len(entries)} identifiers of model '{name}' in global map, model "
-                "namespace must be provided to resolve ambiguity."
-            )
-        models = entries[0].models
-        if version and int(version) not in models:
-            raise ServingError(
-                f"Request for unknown model: '{name}' version {version} is not found. "
-                f"The versions that are loaded are {list(models)}.",
-                Code.NOT_FOUND,
-            )
-        return models[int(version) if version else max(models)]
-
-    def versions_of(self, model: Model) -> list[Model]:
-        entry = next(
-            each for each in self._entries[model.name] if each.namespace == model.namespace
-        )
-        return list(entry.models.values())
-
-    async def is_model_ready(self, name: str, version: str = "") -> bool:
-        try:
-            return not self.stopping and await self.find(name, version).is_ready()
-        except ServingError:
-            return False
-
-    async def is_ready(self) -> bool:
-        if not self.started or self.stopping:
-            return False
-        if not self._settings.strict_readiness:
-            return True
-        if any(entry.error and not entry.models for entry in self.entries):
-            return False
-        return all(await asyncio.gather(*(model.is_ready() for model in self.models())))
-
-    def index(self, *, only_ready: bool = False) -> list[dict[str, Any]]:
-        self._scan()
-        rows = [row for entry in self.entries for row in index_rows(entry)]
-        return [row for row in rows if not only_ready or row.get("state") == "READY"]
 
     # Starting and stopping.
 
@@ -289,46 +220,6 @@ class Repository:
                     async with step.lock:
                         await self._unload(step, with_steps)
 
-    def _publish(self) -> None:
-        """Makes a change of the loaded models visible, to clients and to ensembles."""
-        self._serving = {}
-        for name, entries in self._entries.items():
-            if len(loaded := [entry for entry in entries if entry.models]) == 1:
-                for model in loaded[0].models.values():  # lowest version first
-                    self._serving[name, ""] = self._serving[name, model.version_text] = model
-        ensembles = [model for model in self.models() if isinstance(model, Ensemble)]
-        for _ in ensembles:  # a change takes a round to pass each level of nesting
-            before = [ensemble.revision for ensemble in ensembles]
-            for ensemble in ensembles:
-                with suppress(ServingError):  # it remembers why, and is not ready
-                    ensemble.link()
-            if before == [ensemble.revision for ensemble in ensembles]:
-                break
-
-    def _scan(self) -> None:
-        found: dict[tuple[str, str], Path] = {}
-        for repository in self._settings.model_repository:
-            namespace = str(repository) if self._settings.model_namespacing else ""
-            for name, folder in self._list_models(repository.absolute()).items():
-                if found.setdefault((name, namespace), folder) != folder:
-                    raise ServingError(
-                        f"model '{name}' is not unique across all model repositories: it is in "
-                        f"{found[name, namespace].parent} and {folder.parent}. Rename one, or "
-                        "pass --model-namespacing=true."
-                    )
-        for entry in self.entries:
-            entry.folder = found.pop((entry.name, entry.namespace), None)
-            if not (entry.folder or entry.models or entry.leaving or entry in self._loads.values()):
-                self._entries[entry.name].remove(entry)
-        self._entries = {name: entries for name, entries in self._entries.items() if entries}
-        for (name, namespace), folder in found.items():
-            self._entries.setdefault(name, []).append(
-                Entry(self._services, name, namespace, folder)
-            )
-
-    def _list_models(self, repository: Path) -> dict[str, Path]:
-        return list_models(repository)
-
     def _loadable(self, name: str, *, uploaded: bool = False) -> list[Entry]:
         entries = [entry for entry in self._entries.get(name, ()) if entry.folder or uploaded]
         if not entries:
@@ -338,25 +229,6 @@ class Repository:
                 Code.INTERNAL,
             )
         return entries
-
-    def all_models(self) -> list[Model]:
-        return [*self.models(), *(model for entry in self.entries for model in entry.leaving)]
-
-    def _unknown(self, name: str) -> ServingError:
-        entries = self._entries.get(name)
-        if not entries:
-            reason = f"is not found.{self._nearest(name)}"
-        elif any(entry.error for entry in entries):
-            reason = "has no available versions: it failed to load. The repository index says why."
-        else:
-            reason = "has no available versions: it is not loaded."
-        return ServingError(f"Request for unknown model: '{name}' {reason}", Code.NOT_FOUND)
-
-    def _nearest(self, name: str) -> str:
-        if self._settings.http_restricted_api or self._settings.grpc_restricted_protocol:
-            return ""  # the names may be a secret
-        near = difflib.get_close_matches(name[:200], self._entries, n=1)
-        return f" Did you mean '{near[0]}'?" if near else ""
 
     def _require_explicit_mode(self) -> None:
         if self._settings.model_control_mode != "explicit":

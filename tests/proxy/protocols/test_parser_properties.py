@@ -136,6 +136,12 @@ def test_a_response_in_parts_is_the_message_that_protobuf_would_build():
         )
 
 
+def test_response_parameters_that_python_takes_for_equal_stay_apart():
+    values = [0, False, 0.0, -0.0]
+    encoded = {b"".join(response_parts("m", "1", "", [], {"p": each}, None)) for each in values}
+    assert len(encoded) == len(values)
+
+
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     return serve_for_module({"mirror": MIRROR})

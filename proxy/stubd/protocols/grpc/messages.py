@@ -168,7 +168,9 @@ def response_parts(
         parts += _RAW_OUTPUT_TAG + varint(len(data)), data
     parts[0] = _layout(model_name, version, final, *described)
     if parameters:
-        parts.insert(0, _parameters(*parameters, *parameters.values()))
+        # A cache would take -0.0 for 0.0.
+        encode = _parameters if float in map(type, parameters.values()) else _known_parameters
+        parts.insert(0, encode(*parameters, *parameters.values()))
     return parts
 
 
@@ -185,9 +187,11 @@ def _layout(
     return bytes(response.SerializeToString())
 
 
-@lru_cache(64, typed=True)
 def _parameters(*keys_then_values: Any) -> bytes:
     response, count = service_pb.ModelInferResponse(), len(keys_then_values) // 2
     for key, value in zip(keys_then_values[:count], keys_then_values[count:], strict=True):
         set_parameter(response.parameters[key], value)
     return bytes(response.SerializeToString())
+
+
+_known_parameters = lru_cache(64, typed=True)(_parameters)

@@ -105,6 +105,7 @@ class Ensemble(Model):
 
 class _StepRequest(Request):
     __slots__ = ("frame", "run", "step")
+    is_step = True
 
     def __init__(self, run: Run, frame: Frame, step: Step) -> None:
         Request.__init__(self)

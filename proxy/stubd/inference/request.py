@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stubd.errors import ServingError
@@ -86,6 +86,8 @@ class Request:
         "trace",
     )
 
+    is_step = False  # of an ensemble
+
     def __init__(self) -> None:
         # What was asked.
         self.id = ""
@@ -118,6 +120,10 @@ class Request:
     def backlog(self) -> int:
         """Bytes of responses that have been delivered but that the receiver has not yet read."""
         return 0
+
+    def headers(self) -> Mapping[bytes, bytes]:
+        """Those that a client sent with it, by name in lower case."""
+        return {}
 
     def respond(self, response: Response) -> None:
         """Passes a response on. A request has one ending: whatever follows it is dropped."""

@@ -9,7 +9,6 @@ InferRequest            the client's request
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 
 import orjson
 from opentelemetry.context import Context
@@ -61,24 +60,18 @@ class Spans:
         self._provider.shutdown()
 
     def _sample(self, model: str, request: Request) -> Context | None:
-        headers = _client_headers(request)
-        if headers is None or not self._sampler.settings(model)["trace_level"]:
+        # A call or a step is traced only as part of the request that caused it.
+        if (
+            request.from_model
+            or request.is_step
+            or not self._sampler.settings(model)["trace_level"]
+        ):
             return None
-        keys = b"traceparent", b"tracestate"
+        headers, keys = request.headers(), (b"traceparent", b"tracestate")
         given = {key.decode(): headers[key].decode("latin-1") for key in keys if key in headers}
         parent = _W3C.extract(given)
         is_asked_for = get_current_span(parent).get_span_context().trace_flags.sampled
         return parent if is_asked_for or self._sampler.takes_next(model) else None
-
-
-def _client_headers(request: Request) -> Mapping[bytes, bytes] | None:
-    """None for a call or a step, which is traced only as part of the request that caused it."""
-    if request.from_model or hasattr(request, "step"):
-        return None
-    if head := getattr(request, "head", None):
-        return head.headers  # type: ignore[no-any-return]
-    rpc = getattr(request, "rpc", None)
-    return rpc.metadata.headers if rpc else {}
 
 
 class Trace(Followed):

@@ -43,7 +43,7 @@ class _Timed(Followed):
         self._model = request.model
         self._timings = timings
         self._depth = depth
-        self._kind = "request" if not depth else "step" if hasattr(request, "step") else "call"
+        self._kind = "request" if not depth else "step" if request.is_step else "call"
         self._started_ns = request.received_ns
         self._ended_ns: int | None = None
         self._queue_ns = self._compute_ns = self._executions = self._omitted = 0

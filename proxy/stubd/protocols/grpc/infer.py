@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
@@ -89,6 +90,9 @@ class _GrpcRequest(ClientRequest):
 
     def backlog(self) -> int:
         return self.rpc.connection.backlog(self.rpc.stream)
+
+    def headers(self) -> Mapping[bytes, bytes]:
+        return self.rpc.metadata.headers
 
     def encode(self, response: Response, final: bool | None) -> list[Bytes]:
         if response.outputs is None or self.model is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any
@@ -52,6 +52,9 @@ class HttpRequest(ClientRequest):
 
     def backlog(self) -> int:
         return self.connection.backlog()
+
+    def headers(self) -> Mapping[bytes, bytes]:
+        return self.head.headers
 
     def charge(self, size: int) -> None:
         self.connection.charge(size)

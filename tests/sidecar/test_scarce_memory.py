@@ -1,4 +1,4 @@
-"""Both servers with a /dev/shm of 64 MiB, as a container has by default."""
+"""Both servers with a /dev/shm of their own: 64 MiB, as a container has by default."""
 
 import os
 import shlex
@@ -26,8 +26,12 @@ class Container(NamedTuple):
     tritonserver: Path
     shm: Path
 
+    def regions(self):
+        segments = [each for each in self.shm.glob("stubd-segment-*") if each.stat().st_size >> 31]
+        return [*segments, *self.shm.glob("stubd-shim-*")]
+
     def regions_with(self, values):
-        paths = [*self.shm.glob("stubd-segment-*"), *self.shm.glob("stubd-shim-*")]
+        paths = self.regions()
         return sum(np.array_equal(np.fromfile(p, np.float32, len(values)), values) for p in paths)
 
     def fill(self):
@@ -41,9 +45,14 @@ class Container(NamedTuple):
 
 
 @pytest.fixture
-def container(tritonserver, tmp_path, monkeypatch):
+def size():
+    return "64m"
+
+
+@pytest.fixture
+def container(tritonserver, tmp_path, monkeypatch, size):
     """The servers that a test starts from here on run inside it."""
-    script = "mount -t tmpfs -o size=64m tmpfs /dev/shm && echo mounted && exec cat"
+    script = f"mount -t tmpfs -o size={size} tmpfs /dev/shm && echo mounted && exec cat"
     command = ["env", "unshare", "--map-root-user", "--mount", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -58,11 +67,11 @@ def container(tritonserver, tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(container, serve, make_triton, tmp_path):
-    def start(files):
+    def start(files, **others):
         backends = build_backends(tmp_path / "backends", "repeat", "tensorrt")
         flag = f"--backend-directory={backends}"
-        triton = make_triton({"remote": files}, flag, program=container.tritonserver).start()
-        return serve({}, sidecar.upstream(triton)), triton
+        triton = make_triton({"remote": files} | others, flag, program=container.tritonserver)
+        return serve({}, sidecar.upstream(triton.start())), triton
 
     return start
 
@@ -137,6 +146,48 @@ def test_concurrent_requests_that_together_exceed_dev_shm_all_succeed(start):
     stubd, _ = start(native_model("tensorrt"))
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(lambda n: is_right(stubd, 1 + n % 3, 5 * COUNT), range(24)))
+
+
+def test_many_requests_at_once_all_find_regions(container, start):
+    batch = "max_batch_size: 12 dynamic_batching { max_queue_delay_microseconds: 50000000 }"
+    stubd, _ = start(native_model(config=batch, dims=COUNT // 4))
+    values = repeated(1, COUNT // 4)[0]
+
+    def all_have_used_them():
+        with ThreadPoolExecutor(12) as pool:
+            answers = pool.map(lambda _: stubd.infer("remote", IN=values[None]), range(12))
+            assert all(np.array_equal(answer["OUT"], values) for answer in answers)
+        return container.regions_with(values) >= 24
+
+    wait_until(all_have_used_them, "a region for each input and output")
+
+
+def test_an_output_with_fixed_dims_never_asks_for_the_room_of_any_size(container, start):
+    stubd, _ = start(native_model("tensorrt"), fixed=native_model(dims=COUNT))
+    wait_for_regions(container, stubd, 2)
+    values = repeated(1, COUNT)[0]
+    values[1] = -1
+    for _ in range(2):
+        assert np.array_equal(stubd.infer("fixed", IN=values)["OUT"], values)
+    assert container.regions_with(values) == 2 and "too little room" not in stubd.log
+
+
+@pytest.mark.parametrize("size", ["5g"])
+def test_the_room_offered_to_a_cancelled_request_is_kept_while_it_runs(
+    container, serve, make_triton
+):
+    triton = make_triton({"remote": sidecar.OBEDIENT}, program=container.tritonserver).start()
+    stubd = serve({}, sidecar.upstream(triton))
+    wait_for_regions(container, stubd, 2)
+    client, small = stubd.client("grpc"), support.tensors("grpc", IN=np.float32([1]))
+    cancelled = client.async_infer("remote", small, lambda **_: None, parameters={"gate": "g"})
+    triton.wait_at_gate("g")
+    before = len(container.regions())
+    cancelled.cancel()
+    wait_until(lambda: len(container.regions()) < before, "its region to be deleted")
+    client.async_infer("remote", small, lambda **_: None)
+    stubd.wait_for_log("too little room for some of them: one needs 409")
+    triton.open_gate("g")
 
 
 def test_a_shim_uses_the_wire_while_dev_shm_is_full_and_regions_afterwards(

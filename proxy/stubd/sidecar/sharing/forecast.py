@@ -25,7 +25,7 @@ class Forecast:
             "sequence_batching"
         )
         self.last_sizes: dict[str, int] = {}  # of the outputs that were large the last time
-        self._has_answered = False
+        self._seen: set[str] = set()
         # A region's output has the size that its shape says, and Triton never checks a reshape.
         shareable = [
             each
@@ -39,19 +39,17 @@ class Forecast:
             if -1 not in each.dims and each.data_type in BY_NUMBER
         }
 
-    def expected(self, name: str, input_size: int) -> int:
-        """0 for an output that is better sent over the wire."""
-        size = self.last_sizes.get(name, 0 if self._has_answered else input_size)
-        return size if size >= LARGE_BYTES and name in self._shareable else 0
-
-    def least(self, name: str, expected: int, rows: int) -> int:
-        """The smallest region that may be offered."""
-        if name in self._row_sizes and name in self.last_sizes:
-            return self._row_sizes[name] * rows
-        return expected * _HEADROOM if self.may_run_twice else REGION_BYTES
+    def room(self, name: str, input_size: int, rows: int) -> tuple[int, int] | None:
+        """An output's likely size, and the least that it may be offered. None: use the wire."""
+        if name in self._row_sizes:
+            expected = least = self._row_sizes[name] * rows if name in self._seen else 0
+        else:
+            expected = self.last_sizes.get(name, 0 if self._seen else input_size)
+            least = expected * _HEADROOM if self.may_run_twice else REGION_BYTES
+        return (expected, least) if expected >= LARGE_BYTES and name in self._shareable else None
 
     def note(self, name: str, size: int, rows: int) -> None:
-        self._has_answered = True
+        self._seen.add(name)
         if name in self._row_sizes and size > self._row_sizes[name] * rows:
             del self._row_sizes[name]  # Triton's Python backend lets a model exceed its dims
         if size >= LARGE_BYTES:

@@ -66,18 +66,24 @@ class HostRegions(Regions[HostRegion]):
             return None
         region = self._idle[-1]
         if least or backed > region.backed:
-            # Half of what is free is left to others, such as Triton's own Python backend.
-            room = min(region.backed + self._spare_bytes(region) // 2, REGION_BYTES)
-            if room < max(backed, least) or not self._back(region, backed):
-                self._complain(f"{SEGMENT_FOLDER} has too little room for some of them")
+            # Triton may still write to a retired region, for a request that was cancelled.
+            offers = [each for each in (*self._registered, *self._retired) if each.offered]
+            promised = sum([max(each.offered - each.backed, 0) for each in offers])
+            free = os.fstatvfs(region.descriptor)
+            spare = max(free.f_bavail * free.f_frsize - promised, 0)
+            # As much again is left to others, such as Triton's own Python backend.
+            needed = 2 * (max(backed, least) - region.backed)
+            if spare < needed or not self._back(region, backed):
+                self._complain(
+                    f"{SEGMENT_FOLDER} has too little room for some of them: one needs "
+                    f"{needed / (1 << 20):.1f} MiB free. See 'Shared memory' in docs/sidecar.md"
+                )
                 return None
-            region.offered = room if least else 0
+            if least:
+                # Were each offered half, a handful of outputs would leave no room for the next.
+                share = spare // (2 + 2 * len(offers))
+                region.offered = min(max(least, region.backed + share), REGION_BYTES)
         return self._idle.pop()
-
-    def _spare_bytes(self, region: HostRegion) -> int:
-        free = os.fstatvfs(region.descriptor)
-        promised = sum([max(each.offered - each.backed, 0) for each in self._registered])
-        return max(free.f_bavail * free.f_frsize - promised, 0)
 
     def _back(self, region: HostRegion, size: int) -> bool:
         if size > region.backed:

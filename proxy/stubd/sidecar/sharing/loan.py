@@ -53,12 +53,12 @@ class Loan:
         forecast = self._model.forecast
         outputs = dict(wanted or dict.fromkeys(self._model.signature.outputs, ()))
         for name, extras in outputs.items():
-            if extras or not (expected := forecast.expected(name, input_size)):
+            if extras or not (room := forecast.room(name, input_size, self._request.rows)):
                 continue
-            least = forecast.least(name, expected, self._request.rows)
+            expected, least = room
             # A GPU's memory is not sparse, so it cannot be offered for an output of any size.
             for regions in self._choices(self._device_for(name) if least < REGION_BYTES else None):
-                if region := regions.for_output(min(expected, least), least):
+                if region := regions.for_output(expected, least):
                     self._held.append((regions, region))
                     self.outputs[name] = region
                     outputs[name] = in_region(region.name, region.offered)

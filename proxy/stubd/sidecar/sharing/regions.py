@@ -108,8 +108,8 @@ class Regions(ABC, Generic[R]):
         self._has_accepted = self._has_refused = False
 
     def release(self, region: R, *, reusable: bool) -> None:
-        region.offered = 0
         if reusable and region in self._registered:
+            region.offered = 0
             region.idle_since = monotonic()
             self._idle.append(region)
         else:

@@ -54,6 +54,12 @@ def echoes(server, values=SMALL, name="obedient", **parameters):
     return np.array_equal(answer, np.tile(values, parameters.get("repeat", 1)))
 
 
+def shut_down(triton):
+    """In good order, so that its shims remove their regions."""
+    triton.process.terminate()
+    triton.process.wait(60)
+
+
 def region_paths(stubd):
     regions = stubd.get("/v2/systemsharedmemory/status").json()
     return {Path("/dev/shm", region["name"]) for region in regions}
@@ -76,8 +82,7 @@ def triton(make_triton_for_module, stubd, tmp_path_factory):
     write_models(repository, {"own": sidecar.ECHO, "mixed": pipeline("own", "obedient")})
     triton = make_triton_for_module(shim(stubd.repository, repository, stubd.address("http")))
     yield triton.start()
-    triton.process.terminate()  # so that the shims remove their regions
-    triton.process.wait(60)
+    shut_down(triton)
     assert not region_paths(stubd)
 
 
@@ -257,6 +262,7 @@ def test_stubd_may_start_later_be_killed_and_come_back(serve, make_triton, tmp_p
     stubd.stop()  # this time the shim is left with an idle connection to it
     stubd = serve(repository, *flags)
     assert echoes(triton, LARGE + 1) and region_paths(stubd)
+    shut_down(triton)
 
 
 def test_a_killed_triton_s_requests_are_cancelled_and_its_regions_removed(
@@ -274,11 +280,24 @@ def test_a_killed_triton_s_requests_are_cancelled_and_its_regions_removed(
     assert echoes(triton.start(), LARGE)
     assert left_behind and not left_behind & region_paths(stubd)
     assert not any(path.exists() for path in left_behind)
-    triton.process.terminate()
-    triton.process.wait(60)
+    shut_down(triton)
 
 
-def test_over_a_unix_socket_and_without_shared_memory_the_log_names_the_flag_once(
+def test_a_shim_leaves_it_to_another_stubd_s_shim_to_unregister_a_region(
+    triton, serve, make_triton, tmp_path
+):
+    other = serve({"obedient": sidecar.OBEDIENT}, "--allow-client-shm=true")
+    its_triton = make_triton(shim(other.repository, tmp_path / "shims", other.address("http")))
+    assert echoes(its_triton.start(), LARGE)
+    (left_behind,) = region_paths(other)
+    its_triton.kill()
+    assert triton.infer("completed", IN=np.array([bytes(1 << 20)], object))  # makes a region
+    assert left_behind.stat().st_size == 1
+    assert echoes(its_triton.start(), LARGE) and left_behind not in region_paths(other)
+    shut_down(its_triton)
+
+
+def test_over_a_unix_socket_the_log_names_the_flag_for_shared_memory_once_and_it_works(
     serve, make_triton, tmp_path_factory
 ):
     folder = tmp_path_factory.mktemp("unix")
@@ -287,6 +306,10 @@ def test_over_a_unix_socket_and_without_shared_memory_the_log_names_the_flag_onc
     assert echoes(triton, LARGE) and echoes(triton, LARGE + 1)
     triton.wait_for_log("--allow-client-shm")
     assert triton.log.count("go to stubd over the wire") == 1
+    stubd.stop()
+    stubd = serve(stubd.repository, f"--http-unix-socket={folder / 's'}", "--allow-client-shm=true")
+    assert echoes(triton, LARGE) and region_paths(stubd)
+    shut_down(triton)
 
 
 def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path):
@@ -316,5 +339,4 @@ def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path)
         echoes(triton, name="doubting")
     with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
         echoes(triton, name="anonymous")
-    triton.process.terminate()  # so that the shims remove their regions
-    triton.process.wait(60)
+    shut_down(triton)

@@ -59,6 +59,7 @@ class Connection:
     """It carries one request at a time, and does not outlive a failure."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
         self.socket = endpoint.open()
         self.sender: Any = None  # of the request that it carries
         self._poll = select.poll()

@@ -32,7 +32,7 @@ class TritonPythonModel:
         self._idle: list[SharingConnection] = []
         self._seats = threading.Semaphore(MOST_REQUESTS)
         self._readers = ThreadPoolExecutor(MOST_REQUESTS)
-        self._may_share, self._has_complained = True, False
+        self._has_complained = False
         self._output_bytes = 0  # that the large outputs of the last response took
 
     def execute(self, requests: list[Any]) -> None:
@@ -93,14 +93,13 @@ class TritonPythonModel:
         connection.post(self._path, document, *binary)
 
     def _region(self, connection: SharingConnection, size: int) -> Region | None:
-        if not size or not self._may_share:
+        if not size or connection.was_refused:
             return None
         try:
             return connection.make_room(size)
         except NoRoom as error:
             reason = str(error)
         except Failure as refusal:
-            self._may_share = False
             reason = (
                 f"{refusal} (stubd needs --allow-client-shm=true, and the same user and /dev/shm "
                 "as Triton)"

@@ -7,6 +7,7 @@ import glob
 import mmap
 import os
 import secrets
+import zlib
 from typing import Any
 from urllib.parse import quote
 
@@ -25,18 +26,20 @@ class SharingConnection(Connection):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self.region: Region | None = None
+        self.was_refused = False  # a stubd that is started again may have other flags
 
     def make_room(self, size: int) -> Region:
         """Raises NoRoom, or a Failure if stubd takes no regions."""
         if self.region is None or self.region.size < size:
             self._delete_region()
             sweep(self)
-            self.region = Region(size + size // 4)
+            self.region = Region(size + size // 4, self.endpoint)
             try:
                 path = f"/v2/systemsharedmemory/region/{self.region.name}/register"
                 self.post(path, {"key": f"/{self.region.name}", "byte_size": self.region.size})
                 self.read_head()
             except Failure:
+                self.was_refused = True
                 self._delete_region()
                 sweep(self)
                 raise
@@ -55,8 +58,8 @@ class SharingConnection(Connection):
 class Region:
     """For one request's large inputs, and then for its large outputs."""
 
-    def __init__(self, size: int) -> None:
-        path = REGION_PREFIX + secrets.token_hex(8)
+    def __init__(self, size: int, endpoint: Endpoint) -> None:
+        path = prefix_for(endpoint) + secrets.token_hex(8)
         self.name, self.size = os.path.basename(path), size
         try:
             free = os.statvfs(os.path.dirname(path))
@@ -87,17 +90,29 @@ class Region:
         os.close(self._descriptor)
 
 
+def prefix_for(endpoint: Endpoint) -> str:
+    return f"{REGION_PREFIX}{zlib.crc32(endpoint.address.encode()):08x}-"
+
+
 def sweep(connection: Connection) -> None:
     """Removes the regions that no shim has locked: deleted ones, and those of a dead Triton."""
     for path in glob.glob(REGION_PREFIX + "*"):
         try:
-            with open(path, "rb") as file:
+            with open(path, "r+b", opener=open_no_link) as file:
                 if not os.fstat(file.fileno()).st_size:
                     continue  # it is about to be locked
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if not path.startswith(prefix_for(connection.endpoint)):
+                    file.truncate(1)  # another stubd's, whose own shims need the name to tell it
+                    continue
                 os.unlink(path)
         except OSError:
             continue
         name = quote(os.path.basename(path))
         connection.post(f"/v2/systemsharedmemory/region/{name}/unregister", {})
         connection.read_head()
+
+
+def open_no_link(path: str, flags: int) -> int:
+    """Anybody may put a link in /dev/shm, and its target must not be truncated."""
+    return os.open(path, flags | os.O_NOFOLLOW)

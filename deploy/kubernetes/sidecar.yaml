@@ -92,6 +92,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 1Gi}
+          # Only written pages cost memory. An output of unknown size needs 4Gi free to come this way.
+          emptyDir: {medium: Memory, sizeLimit: 5Gi}
         - name: scratch
           emptyDir: {}

@@ -14,22 +14,25 @@ class Alarm:
         self._ring = ring
         self._loop = asyncio.get_running_loop()
         self._descriptor = -1
+        self._is_closed = False
         self._due_ns: int | None = None
 
     def open(self) -> None:
-        if self._descriptor < 0:
+        if self._descriptor < 0 and not self._is_closed:
             self._descriptor = linux.timerfd_create()
             self._loop.add_reader(self._descriptor, self._expired)
 
     def set_by(self, due_ns: int) -> None:
         """Rings no later than `due_ns`. An earlier time that is already set stands."""
-        if self._due_ns is not None and self._due_ns <= due_ns:
+        if self._is_closed or (self._due_ns is not None and self._due_ns <= due_ns):
             return
         self.open()
         self._due_ns = due_ns
         linux.timerfd_set(self._descriptor, due_ns)
 
     def close(self) -> None:
+        """For good, though stubs may still die and spares step in."""
+        self._is_closed = True
         if self._descriptor >= 0:
             self._loop.remove_reader(self._descriptor)
             os.close(self._descriptor)

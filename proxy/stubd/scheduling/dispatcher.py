@@ -182,7 +182,6 @@ class Dispatcher:
     def close(self) -> None:
         for seat in list(self._seats):
             self.remove_seat(seat)
-        self._has_timers = False
         self._alarm.close()
 
     # Dispatching.

@@ -8,6 +8,8 @@ error     (message, code), or None
 response  (request key, tensors or None, error, parameters or None, final)
 extras    (correlation id, flags, timeout in microseconds, parameters, trace), or None
 
+A request key below zero is a filler's: it may recur in its batch, and its outputs are not sent.
+
 The kinds are plain integers because msgpack packs an enum several times slower.
 """
 

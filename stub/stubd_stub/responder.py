@@ -60,6 +60,8 @@ class Responder:
         if (error := response._error) is not None:
             self.transfer.device.stop_if_poisoned()  # the model may have caught what CUDA raised
             return key, None, (error._message, int(error._code)), response._parameters, final
+        if key < 0:
+            return key, None, None, None, final
         tensors = response._outputs
         wanted = requested or self.outputs
         if wanted is not None:

@@ -122,7 +122,7 @@ class SequenceBatcher(Batcher):
     def finish(self, batch: Sequence[Request], again: Collection[int], now_ns: int) -> list[Ending]:
         self._now_ns = now_ns
         for request in batch:
-            if sequence := self._running(request):
+            if request.correlation_id and (sequence := self._running(request)):
                 sequence.begun = True
                 if request.key in again and self._iterative:
                     request.flags &= ~SEQUENCE_START

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stubd.inference.request import Request, Response, Tensor
+from stubd.inference.request import Request, Response
 from stubd.inference.tensors import zeros
 from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shape
 from stubd.schemas import ModelConfig
 
 
 class Filler(Request):
-    """Stands in an idle slot below a busy one. Its inputs are zeros and its answer is dropped."""
+    """Stands in all of a batch's idle slots below a busy one. Its inputs are zeros."""
 
     __slots__ = ()
 
-    def __init__(self, inputs: list[Tensor], now_ns: int) -> None:
+    def __init__(self, like: Request, now_ns: int) -> None:
         Request.__init__(self)
-        self.inputs = inputs
+        self.key = -self.key  # so the stub sends no outputs
+        self.inputs = [zeros(*tensor[:3]) for tensor in like.inputs]
         self.received_ns = now_ns
 
     def deliver(self, response: Response) -> None:
@@ -56,8 +57,8 @@ class SlotBatcher(Batcher):
             del self._ready[request.key]
         self.size = len(self._ready)
         slots = range(max(by_slot) + 1)
-        blanks = [zeros(*each[:3]) for each in oldest.inputs] if len(slots) > len(by_slot) else []
-        return [by_slot.get(slot) or Filler(blanks, now_ns) for slot in slots]
+        filler = Filler(oldest, now_ns) if len(slots) > len(by_slot) else oldest
+        return [by_slot.get(slot, filler) for slot in slots]
 
     def put_back(self, batch: Sequence[Request]) -> None:
         self._ready.update((request.key, request) for request in batch)

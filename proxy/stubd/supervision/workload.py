@@ -147,7 +147,7 @@ class Workload(ABC):
             batch, records = self.batches.pop(key)
             self.requests_taken -= len(batch)
             for request, record in zip(batch, records, strict=True):
-                del self.open[request.key]
+                self.open.pop(request.key, None)  # a filler may be in the batch many times
                 self.link.take_back(record[2])
                 if request.ended:
                     self.link.send((messages.FORGET, request.key))

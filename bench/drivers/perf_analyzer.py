@@ -16,6 +16,9 @@ from bench.workload import Tensors, Workload
 # rounds its length up to whole seconds, and the throughput with it.
 INTERVALS_PER_RUN = 3 * 1.2
 ANY_SPREAD = "--stability-percentage=1000000"
+# Over HTTP it takes a thread for each request in flight. With 64 and a quick server they starve
+# the thread that ends the run, for minutes at times.
+MOST_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class PerfAnalyzer:
             # Left asynchronous, it ends a sequence on one connection while its last request is
             # still on its way on another, and the server then rightly refuses that one.
             command += [f"--sequence-length={workload.sequence_length}", "--sync"]
+        elif concurrency > MOST_THREADS:
+            command.append("--async")
         if self.client_shm:
             size = workload.inputs()["INPUT"].nbytes
             command += ["--shared-memory=system", f"--output-shared-memory-size={size}"]

@@ -254,3 +254,22 @@ def test_a_sequence_under_way_at_a_reload_ends_on_the_old_code(reloaded):
 def test_a_sequence_started_again_after_a_reload_belongs_to_the_new_code(reloaded):
     assert step(reloaded, "m", 1, 5, "S") == [105]
     assert step(reloaded, "m", 1, 2, "E") == [107]
+
+
+def test_each_of_several_fillers_has_zeros_of_its_own(serve):
+    scribbles = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            seen = []
+            for request in requests:
+                seen.append(given(request).max())
+                given(request)[:] = 9
+            return [answer(OUT=[seen]) for _ in requests]
+    """
+    server = serve({"slots": sequences(scribbles, slots=4)})
+    large = np.ones((1, 10_000), np.int64)
+    for key in 1, 2, 3, 4:
+        server.infer("slots", "grpc", at(key, "S"), IN=large)
+    for key, fillers in (4, 3), (1, 0), (3, 2), (4, 3):
+        seen = server.infer("slots", "grpc", at(key), IN=large)["OUT"]
+        assert seen.tolist() == [[0] * fillers + [1]]

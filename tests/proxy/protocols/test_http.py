@@ -164,6 +164,8 @@ def test_what_cannot_be_framed_is_refused_and_the_connection_closed(client, wire
 def test_an_unknown_path_method_or_encoding_has_its_own_status(server):
     assert server.get("/v3").status_code == 404
     assert server.get(INFER).status_code == 405
+    for kind in "system", "cuda":
+        assert server.get(f"/v2/{kind}sharedmemory/unregister").status_code == 405
     assert server.post(INFER, document(), headers={"Content-Encoding": "br"}).status_code == 501
 
 

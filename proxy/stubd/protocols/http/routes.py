@@ -98,8 +98,14 @@ _ROUTES = [
         _plain(control.unregister_region),
     ),
     _Route(
-        "GET POST",
-        rf"/v2/cuda{_REGION}/(?P<action>status|register|unregister)",
+        "GET",
+        rf"/v2/cuda{_REGION}/(?P<action>status)",
+        "shared-memory",
+        _plain(control.cuda_regions),
+    ),
+    _Route(
+        "POST",
+        rf"/v2/cuda{_REGION}/(?P<action>register|unregister)",
         "shared-memory",
         _plain(control.cuda_regions),
     ),

@@ -47,10 +47,7 @@ class RequestQueue:
         self.size = 0
 
     def add(self, request: Request) -> None:
-        if 0 < request.priority <= self._lowest:
-            level = self._level(request.priority)
-        else:
-            level, request.priority = self._usual, self._default
+        level = self._level_for(request)
         if level.limit and len(level.punctual) + len(level.delayed) >= level.limit:
             raise Rejection(f"Exceeds maximum queue size of {level.limit}", Code.UNAVAILABLE)
         level.punctual[request.key] = request
@@ -59,9 +56,7 @@ class RequestQueue:
             self._set_deadline(level, request)
 
     def add_first(self, request: Request) -> None:
-        if not 0 < request.priority <= self._lowest:  # one from quarantine has not been here yet
-            request.priority = self._default
-        level = self._level(request.priority)
+        level = self._level_for(request)  # one from quarantine has not been here yet
         timeout_ns = level.timeout_ns(request) if level.delays else 0
         is_delayed = timeout_ns and request.received_ns + timeout_ns <= self._expired_until_ns
         lane = level.delayed if is_delayed else level.punctual
@@ -130,6 +125,13 @@ class RequestQueue:
     def _lanes(self) -> Iterator[Iterable[Request]]:
         for _, level in self._order:
             yield from (lane.values() for lane in (level.punctual, level.delayed) if lane)
+
+    def _level_for(self, request: Request) -> _Level:
+        """A request with no priority that the model has is given the default."""
+        if 0 < request.priority <= self._lowest:
+            return self._level(request.priority)
+        request.priority = self._default
+        return self._usual
 
     def _level(self, priority: int) -> _Level:
         if priority not in self._levels:

@@ -66,13 +66,7 @@ class Outflow:
         if headers is not None:
             self._emit_headers(stream, headers, END_HEADERS)
         if size:
-            if (
-                stream.queue is None
-                and size <= self._window
-                and size <= self._frame_limit
-                and size <= self._initial_window + stream.credit
-                and not self.is_blocked
-            ):
+            if stream.queue is None and not self.is_blocked and size <= self._room(stream):
                 self._emit(stream, parts, size)
             else:
                 self._enqueue(stream, parts, size)

@@ -10,7 +10,9 @@ RAW_INPUT_CONTENTS = 7  # its field in ModelInferRequest
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _VARINT32_BYTES, _VARINT64_BYTES = 5, 10
 _MOST_FIELDS = 20_000
-_NAME_TAG, _VERSION_TAG, _ID_TAG, _RAW_TAG = 0x0A, 0x12, 0x1A, 0x3A
+_NAME_TAG, _VERSION_TAG, _ID_TAG, _RAW_TAG = (
+    field << 3 | _DELIMITED for field in (1, 2, 3, RAW_INPUT_CONTENTS)
+)
 _MOST_GUESSES = 256
 _SHORT_VARINTS = [bytes([number]) for number in range(0x80)]
 

@@ -94,7 +94,7 @@ class Rig(logging.Handler):
         transport = _Transport()
         self.loop.run_until_complete(self._feed(connect(self.frontend), transport, reads))
         assert not self.faults, self.faults
-        assert self.frontend.bytes_in_flight == 0
+        assert self.frontend.budget.used == 0
         return bytes(transport.written)
 
     async def _feed(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stubd.cloud.mirrors import Mirrors
 from stubd.config.placement import count_gpus
+from stubd.inference.budget import Budget
 from stubd.inference.cache import ResponseCache
 from stubd.metrics.collector import Collector
 from stubd.metrics.custom import CustomMetrics
@@ -30,6 +31,7 @@ class Services:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.budget = Budget(settings.max_bytes_in_flight)
         self.metrics = Collector(self)
         self.tracer = Tracer(settings.trace_config)
         self.mirrors = Mirrors(settings)

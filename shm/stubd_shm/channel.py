@@ -76,6 +76,9 @@ class Channel:
         self.pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
         self._unpacker = msgpack.Unpacker(use_list=False, read_size=16 << 10, max_buffer_size=0)
 
+    def close(self) -> None:
+        close_all(self.descriptors)
+
     def receive(self) -> Iterable[Any]:
         """The messages that have arrived whole."""
         unpacker: Iterable[Any] = self._unpacker

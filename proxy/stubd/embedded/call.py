@@ -14,9 +14,9 @@ from typing import Any, TypedDict
 from stubd.embedded.arrays import Plain, Result, as_declared, check_text, copy_in, copy_out
 from stubd.embedded.host import Host
 from stubd.errors import ServingError, StillLoading
+from stubd.faults import as_serving_error
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.frontend import as_serving_error
 from stubd_shm.codes import Code
 
 Inputs = Mapping[str, Any]

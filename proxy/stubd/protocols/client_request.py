@@ -133,11 +133,11 @@ class ClientRequest(Request):
         return finished
 
     def charge(self, size: int) -> None:
-        self.frontend.charge(size)
+        self.frontend.budget.charge(size)
         self.charged += size
 
     def refund(self) -> None:
-        self.frontend.bytes_in_flight -= self.charged
+        self.frontend.budget.used -= self.charged
         self.charged = 0
 
     def _take_reserved(self, key: str, value: Any) -> None:

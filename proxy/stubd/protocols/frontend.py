@@ -14,7 +14,6 @@ from typing import Protocol
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.model import Model
 from stubd.inference.request import Parameters
-from stubd.log import log
 from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
 from stubd.protocols.precedents import Precedents
@@ -47,7 +46,7 @@ class Frontend:
         self.http_precedents, self.grpc_precedents = Precedents(), Precedents()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
         self.connections: set[Connection] = set()
-        self.bytes_in_flight = 0
+        self.budget = services.budget
         self._inflating = asyncio.Semaphore(2)
         # Every read is copied out or parsed before the next, so one buffer serves all sockets.
         self.read_buffer = memoryview(bytearray(256 << 10))
@@ -68,21 +67,9 @@ class Frontend:
         if self.repository.stopping:
             raise ServingError("the server is shutting down", Code.UNAVAILABLE)
         # Answers count too, and cannot be refused: small requests must not pile up more of them.
-        if self.bytes_in_flight > self.settings.max_bytes_in_flight:
-            self.check_room(0)
+        if self.budget.used > self.budget.limit:
+            self.budget.check_room(0)
         return self.repository.find(name, version)
-
-    def check_room(self, size: int) -> None:
-        if self.bytes_in_flight + size > self.settings.max_bytes_in_flight:
-            raise ServingError(
-                f"no room for {size} more bytes: requests under way hold {self.bytes_in_flight} of "
-                f"{self.settings.max_bytes_in_flight} (--max-bytes-in-flight)",
-                Code.OVERLOADED,
-            )
-
-    def charge(self, size: int) -> None:
-        self.check_room(size)
-        self.bytes_in_flight += size
 
     async def inflate(
         self, body: bytes | memoryview, encoding: bytes, limit: int, declared: Declared
@@ -90,7 +77,7 @@ class Frontend:
         """A few at a time, since what they will take is not known, or counted, until they end."""
         async with self._inflating:
             return await asyncio.to_thread(
-                inflate, body, encoding, limit, declared, self.check_room
+                inflate, body, encoding, limit, declared, self.budget.check_room
             )
 
     def most_elements(self, model_name: str, version: str) -> int:
@@ -138,13 +125,3 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]], pattern: str) -> Parameter
         for name, value in texts
         if not name.startswith(":") and re.search(pattern, name, re.IGNORECASE)
     }
-
-
-def as_serving_error(error: Exception) -> ServingError:
-    """Anything else is a fault of ours. It costs its request, and never the connection's others."""
-    if isinstance(error, ServingError):
-        return error
-    if isinstance(error, MemoryError):
-        return ServingError("the server is out of memory", Code.OVERLOADED)
-    log.error("internal error while handling a request", exc_info=error)
-    return ServingError("internal error; the server's log has the details", Code.INTERNAL)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import ngh2
 
 from stubd.errors import ServingError
-from stubd.protocols.frontend import as_serving_error
+from stubd.faults import as_serving_error
 from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.rpc import MAX_MESSAGE_BYTES, Bytes
 from stubd.protocols.status import GRPC_STATUS

@@ -17,9 +17,9 @@ from typing import Any
 import orjson
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.inference.request import Response
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import Inference, model_of

@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.request import Request, Response, Tensor
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.schemas import Message
 from stubd.sidecar import codec

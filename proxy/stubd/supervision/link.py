@@ -122,7 +122,7 @@ class Link:
         self.borrower.on_death()
         self.handlers = {}
         self.zone.retire()
-        close_all(self.channel.descriptors)
+        self.channel.close()
         del self.channel  # its mapping holds a descriptor, and should not wait for the collector
 
     def _stop_listening(self) -> None:

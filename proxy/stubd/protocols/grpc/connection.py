@@ -257,7 +257,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         fields = metadata.headers.items()
         size = _STREAM_BYTES + sum(len(name) + len(value) + _FIELD_BYTES for name, value in fields)
         try:
-            self.frontend.charge(size)
+            self.frontend.budget.charge(size)
         except ServingError as error:
             stream.rpc.fail(error)
             return False
@@ -338,7 +338,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if stream.queue is not None:
             self._outflow.drop(stream)
         if stream.charged:
-            self.frontend.bytes_in_flight -= stream.charged
+            self.frontend.budget.used -= stream.charged
         stream.rpc.close()
         if self._is_closing:
             self._flush_soon()

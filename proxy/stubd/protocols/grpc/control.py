@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.protocols import operations
-from stubd.protocols.frontend import Frontend, as_serving_error
+from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.messages import parse, plain_parameters
 from stubd.protocols.grpc.rpc import Bytes, Rpc
 from stubd.schemas import Message

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
+from stubd.faults import as_serving_error
 from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,

@@ -92,7 +92,7 @@ class Outflow:
 
     def drop(self, stream: Stream) -> None:
         if self.waiting.pop(stream.id, None):
-            self._frontend.bytes_in_flight -= stream.queued
+            self._frontend.budget.used -= stream.queued
             stream.queue, stream.queued = None, 0
 
     def widen(self, stream: Stream | None, size: int) -> None:
@@ -127,7 +127,7 @@ class Outflow:
             self.waiting[stream.id] = stream
         stream.queue.extend(parts)
         stream.queued += size
-        self._frontend.bytes_in_flight += size
+        self._frontend.budget.used += size
 
     def _emit_headers(self, stream: Stream, headers: Headers, flags: int) -> None:
         # Our longest block fits the smallest frame, so none needs a CONTINUATION.
@@ -152,5 +152,5 @@ class Outflow:
             parts.append(whole[:left])
             queue[0], left = whole[left:], 0
         stream.queued -= room - left
-        self._frontend.bytes_in_flight -= room - left
+        self._frontend.budget.used -= room - left
         self._emit(stream, parts, room - left)

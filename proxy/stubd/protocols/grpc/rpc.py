@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from stubd.errors import ServingError, StillLoading
+from stubd.faults import as_serving_error
 from stubd.protocols.compression import WINDOW_BITS, deflate
-from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, as_serving_error
+from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
 from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.wire import first_tensor_offset
 from stubd.protocols.stalls import WriteWatch
@@ -182,15 +183,15 @@ class Rpc:
             )
         if size <= INLINE_BYTES:
             return memoryview(bytearray(size))
-        self.connection.frontend.check_room(size)
+        self.connection.frontend.budget.check_room(size)
         return self.connection.frontend.body_buffer(size, first_tensor_offset(start))
 
     def _charge(self, size: int) -> None:
-        self.connection.frontend.charge(size)
+        self.connection.frontend.budget.charge(size)
         self.charged += size
 
     def _refund(self, size: int) -> None:
-        self.connection.frontend.bytes_in_flight -= size
+        self.connection.frontend.budget.used -= size
         self.charged -= size
 
     def _arrive(self, compressed: bool, message: Bytes) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import cast
 
 from stubd.errors import ServingError, StillLoading
+from stubd.faults import as_serving_error
 from stubd.inference.request import Request
 from stubd.memo import Memo
-from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend, as_serving_error, forwarded
+from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend, forwarded
 from stubd.protocols.http.answers import JSON, answer_head, error_json
 from stubd.protocols.http.head import (
     BLANK_LINE,
@@ -174,7 +175,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             if position == len(data) and not head.expects_continue:
                 self._awaits_body = True  # many clients send it apart, and it then comes whole
                 return position
-        self.frontend.check_room(length)
+        self.frontend.budget.check_room(length)
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if head.is_chunked:
@@ -256,11 +257,11 @@ class HttpConnection(asyncio.BufferedProtocol):
             self.reply_error(as_serving_error(error))
 
     def charge(self, size: int) -> None:
-        self.frontend.charge(size)
+        self.frontend.budget.charge(size)
         self._charged += size
 
     def _refund(self) -> None:
-        self.frontend.bytes_in_flight -= self._charged
+        self.frontend.budget.used -= self._charged
         self._charged = 0
 
     # Writing.

@@ -8,8 +8,8 @@ import re
 from itertools import islice
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.protocols.compression import WINDOW_BITS, deflate
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Handler, Head
 from stubd.protocols.http.json_data import MAX_JSON_BYTES

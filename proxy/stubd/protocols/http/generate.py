@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import TensorSpec, shape_text
 from stubd.protocols.converter import HEAVY_BYTES
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.http.answers import JSON, error_json
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head

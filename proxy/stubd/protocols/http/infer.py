@@ -13,12 +13,12 @@ from typing import Any
 import orjson
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import shape_text
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.frontend import as_serving_error
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import reply_encoded

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 import rapidjson
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.request import Tensor
 from stubd.protocols.converter import HEAVY_BYTES
-from stubd.protocols.frontend import TENSOR_ALIGNMENT, as_serving_error
+from stubd.protocols.frontend import TENSOR_ALIGNMENT
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Handler, Head
 from stubd.protocols.http.json_data import (

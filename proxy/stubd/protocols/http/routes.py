@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import orjson
 
 from stubd.errors import ServingError
-from stubd.protocols.frontend import Frontend, as_serving_error, check_key
+from stubd.faults import as_serving_error
+from stubd.protocols.frontend import Frontend, check_key
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection

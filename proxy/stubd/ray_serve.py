@@ -16,8 +16,8 @@ from starlette.responses import Response
 
 from stubd.cli.serve_flags import parse_texts
 from stubd.embedded import Code, Result, Server, ServingError
-from stubd.embedded.arrays import Array
 from stubd.embedded.call import Inputs, Options
+from stubd.inference.values import Array, finite_float
 from stubd.protocols.status import HTTP_STATUS
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class Replica:
             return _json({"error": 'POST /MODEL with {"inputs": {NAME: VALUE}}'}, 405)
         model = request.scope["path"].rpartition("/")[2]
         try:
-            result = await self.infer(model, **json.loads(await request.body()))
+            document = json.loads(await request.body(), parse_float=finite_float)
+            result = await self.infer(model, **document)
         except ServingError as error:
             return _json({"error": error.message}, HTTP_STATUS[error.code])
         except (TypeError, ValueError, RecursionError) as error:

@@ -102,11 +102,16 @@ def test_a_fault_gets_the_same_error_at_any_size(server, faulty):
     assert (large.status_code, large.json()) == (400, small.json())
 
 
-@pytest.mark.parametrize("path", [INFER, GENERATE, "/v2/logging"])
+@pytest.mark.parametrize("path", [INFER, "/v2/logging"])
 def test_large_json_that_is_not_tensors_is_refused(server, path):
     reply = server.post(path, {"parameters": {"a": [[]] * COUNT}})
     assert reply.status_code == 413
     assert "more than 100000 JSON values" in reply.text
+
+
+def test_generate_refuses_too_many_parameters(server):
+    reply = server.post(GENERATE, {"parameters": dict.fromkeys(range(COUNT), 1)})
+    assert reply.status_code == 413
 
 
 @pytest.mark.parametrize(

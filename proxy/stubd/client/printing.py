@@ -10,8 +10,8 @@ import numpy as np
 from stubd.cli.common import print_json
 from stubd.cli.screen import Screen, text
 from stubd.client.remote import Answer
-from stubd.embedded.arrays import Array
 from stubd.inference.signature import shape_text
+from stubd.inference.values import Array
 
 _MOST_ELEMENTS = 200  # of an output, before it is shown by its edges
 _MOST_BINARY_BYTES = 32

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from stubd.config.reading import suggestion
-from stubd.embedded.arrays import Array, Plain, as_declared
+from stubd.embedded.arrays import Plain, as_declared
 from stubd.errors import ServingError
 from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec, shape_text
+from stubd.inference.values import Array, as_objects, finite_float
 from stubd_shm.datatypes import BY_NUMPY
 
 Tell = Callable[[str], None]
@@ -81,10 +82,7 @@ def _literal(name: str, text: str, spec: TensorSpec | None) -> Array:
             value = os.fsencode(text)
         elif len(value) == 1:
             value = value[0]
-    try:
-        return np.array(value, object)
-    except ValueError:
-        raise ServingError(f"input '{name}' has lists of unequal length") from None
+    return as_objects(f"input '{name}'", value)
 
 
 def _holds_only_text(values: list[Any]) -> bool:
@@ -96,7 +94,7 @@ def _holds_only_text(values: list[Any]) -> bool:
 
 def _json_or_text(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=finite_float)
     except (ValueError, RecursionError):
         return text
 

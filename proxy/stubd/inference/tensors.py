@@ -29,14 +29,6 @@ def from_values(name: str, datatype: str, shape: tuple[int, ...], values: list[A
     return name, datatype, shape, np.array(values, BY_NAME[datatype].storage).tobytes()
 
 
-def as_numbers(datatype: str, data: bytes | memoryview) -> np.ndarray[Any, Any]:
-    """The elements of a numeric tensor, flat. BF16 is widened to FP32."""
-    if datatype == "BOOL":
-        return np.frombuffer(data, np.uint8).astype(bool)  # true is any byte but 0, not only 1
-    array = np.frombuffer(data, BY_NAME[datatype].storage)
-    return (array.astype(np.uint32) << 16).view(np.float32) if datatype == "BF16" else array
-
-
 def detached(tensor: Tensor) -> Tensor:
     """A copy outside the heap: each stub that is given it then gets a block of its own."""
     return *tensor[:3], bytes(tensor[3])

@@ -9,7 +9,8 @@ import numpy as np
 
 from stubd.errors import ServingError
 from stubd.inference.request import Tensor
-from stubd.inference.tensors import as_numbers, from_values
+from stubd.inference.tensors import from_values
+from stubd.inference.values import as_numbers
 
 
 def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool) -> Tensor:

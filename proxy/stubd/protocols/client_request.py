@@ -24,6 +24,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "triton_enable_empty_final_response": (bool,),
     "stubd_timings": (bool,),
 }
+SERVER_PARAMETERS = _KINDS.keys()
 _LONGEST_SEQUENCE_ID = 128
 
 

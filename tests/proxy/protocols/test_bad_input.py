@@ -189,7 +189,7 @@ def test_binary_data_must_be_as_long_as_it_says(server, change, words):
 @pytest.mark.parametrize(
     ("contents", "raw", "words"),
     [
-        ({"int_contents": [300]}, [], "has 300, which is out of range for INT8"),
+        ({"int_contents": [300]}, [], "is 300, which is out of range for INT8"),
         ({"int_contents": [1, 2]}, [], "needs 1 element(s) in int_contents, but it has 2"),
         ({"fp32_contents": [1]}, [], "needs 1 element(s) in int_contents, but it has 0"),
         ({"int_contents": [1]}, [b"1"], "contents field must not be specified"),

@@ -7,19 +7,18 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import element_count, shape_text, unknown_datatype
+from stubd.inference.values import pack_typed
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.protocols.grpc.wire import before_tensors, end_of_tensors, split_request, varint
 from stubd.schemas import Message, service_pb
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.messages import INLINE_BYTES
-from stubd_shm.strings import pack_strings
 
 _TYPED_FIELDS = {
     "BOOL": "bool_contents",
@@ -138,15 +137,7 @@ def _typed_data(entry: Message, model_name: str) -> Bytes:
             f"{subject} is {datatype} of shape {shape_text(entry.shape)}, which needs {count} "
             f"element(s) in {field or 'raw_input_contents'}, but it has {len(values)}"
         )
-    if datatype == "BYTES":
-        return memoryview(pack_strings(list(values)))
-    storage = BY_NAME[datatype].storage
-    if storage.kind in "iu" and storage.itemsize < 4:
-        wide = np.array(values, np.int64)
-        if len(misfits := wide[wide.astype(storage) != wide]):
-            raise ServingError(f"{subject} has {misfits[0]}, which is out of range for {datatype}")
-        return wide.astype(storage).tobytes()
-    return np.array(values, storage).tobytes()
+    return pack_typed(subject, datatype, values)
 
 
 def response_parts(

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 
@@ -13,17 +12,15 @@ from stubd.errors import ServingError
 from stubd.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
-from stubd.inference.signature import TensorSpec, shape_text
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.http.answers import JSON, error_json
 from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.flat_json import Form, Members, in_parameters, read, read_large
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import HttpRequest, model_of
 from stubd.protocols.http.json_data import (
     check_json_size,
     expect,
-    flattened,
-    pack_values,
     parameter_json,
     values_json,
 )
@@ -31,7 +28,6 @@ from stubd.protocols.http.large_json import (
     Render,
     TooHeavy,
     answer_later,
-    check_few_values,
     convert,
     light_json,
 )
@@ -39,22 +35,6 @@ from stubd.protocols.status import HTTP_STATUS
 from stubd.tasks import spawn
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
-_GUESSED_DATATYPES = {str: "BYTES", float: "FP32", int: "INT64", bool: "BOOL"}
-
-
-class _Members(tuple[tuple[str, Any], ...]):
-    """A JSON object with its repeated names kept, which are an error here and not a choice."""
-
-    __slots__ = ()
-
-
-class _Form(NamedTuple):
-    """As much of a model as it takes to read a request for it."""
-
-    name: str
-    inputs: dict[str, TensorSpec]
-    is_open: bool
-    is_batched: bool
 
 
 def generate(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -69,44 +49,36 @@ class _FlatRequest(HttpRequest):
     __slots__ = ()
 
     def start(self, model: Model, body: Body) -> None:
-        signature = model.signature
-        form = _Form(model.name, signature.inputs, signature.is_open, signature.max_rows > 0)
+        form = Form.of(model)
         if len(body) <= HEAVY_BYTES:
-            self._submit(model, *_read(form, body))
+            self._submit(model, *read(form, body))
         else:
             check_json_size(body)
             spawn(self._start_large(form, body))
 
-    async def _start_large(self, form: _Form, body: Body) -> None:
+    async def _start_large(self, form: Form, body: Body) -> None:
         def submit(connection: HttpConnection, head: Head, body: Body) -> None:
             connection.charge(sum(len(tensor[3]) for tensor in inputs))
             self._submit(model_of(connection, head), inputs, others)  # it may have been reloaded
 
         try:
-            inputs, others = await convert(self.connection, _read_large, form, body)
+            inputs, others = await convert(self.connection, read_large, form, body)
         except Exception as error:
             self.connection.reply_error(as_serving_error(error))
         else:
             self.connection.attempt(submit, self.head, body)
 
-    def _submit(self, model: Model, inputs: list[Tensor], others: list[tuple[str, Any]]) -> None:
+    def _submit(self, model: Model, inputs: list[Tensor], others: Members) -> None:
         for name, value in others:
             if name == "id":
                 self.id = expect(str, value, "'id'")
             elif name != "parameters":
                 self.take_parameters({name: value})
-            elif isinstance(value, _Members):
-                self._take_nested(value)
             else:
-                raise ServingError("Expected JSON object for keyword: 'parameters'")
+                with in_parameters():
+                    self.take_parameters(value)
         self.inputs = inputs
         self.submit_to(model)
-
-    def _take_nested(self, members: _Members) -> None:
-        try:
-            self.take_parameters(dict(members))
-        except ServingError as error:
-            raise ServingError(f"Converting keyword: 'parameters': {error}") from None
 
     def as_json(self, outputs: Sequence[Tensor], response: Response, render: Render) -> bytes:
         assert self.model is not None
@@ -189,63 +161,3 @@ def _not_one_response(found: str) -> ServingError:
     return ServingError(
         f"generate expects model to produce exactly 1 response, but it gave {found}."
     )
-
-
-def _read(form: _Form, body: Body) -> tuple[list[Tensor], list[tuple[str, Any]]]:
-    """The inputs, and the other members."""
-    inputs, others = [], []
-    for name, value in _parse(body):
-        if name in form.inputs or (form.is_open and name not in ("id", "parameters")):
-            inputs.append(_tensor(form, name, value))
-        else:
-            others.append((name, value))
-    return inputs, others
-
-
-def _read_large(form: _Form, body: Body) -> tuple[list[Tensor], list[tuple[str, Any]]]:
-    inputs, others = _read(form, body)
-    check_few_values([inputs, others])
-    return [(*tensor[:3], memoryview(tensor[3])) for tensor in inputs], others
-
-
-def _parse(body: Body) -> _Members:
-    try:
-        text = str(body, "utf-8-sig")
-        document = json.loads(text, object_pairs_hook=_Members, parse_int=_integer)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(document, ensure_ascii=False).encode()  # refuses half a surrogate pair
-    except (ValueError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise ServingError(f"failed to parse the request JSON buffer: {reason}") from None
-    if not isinstance(document, _Members):
-        raise ServingError("the request must be a JSON object")
-    return document
-
-
-def _integer(text: str) -> int | float:
-    """Beyond 64 bits a number is a float, as it is to orjson."""
-    number = int(text)
-    return number if -(1 << 63) <= number < 1 << 64 else float(text)
-
-
-def _tensor(form: _Form, name: str, value: Any) -> Tensor:
-    values, kinds = flattened(value if type(value) is list else [value])
-    spec, batch = form.inputs.get(name), (1,) if form.is_batched else ()
-    if spec is None:
-        datatype = next(
-            (each for kind, each in _GUESSED_DATATYPES.items() if kind in kinds), "FP32"
-        )
-        dims = [-1]
-    else:
-        datatype, dims = spec.datatype, list(spec.shape[len(batch) :])
-    subject = f"input '{name}' for model '{form.name}'"
-    data = pack_values(subject, datatype, values, kinds)
-    # The last free dimension takes what the others leave.
-    shape = [abs(size) for size in dims]
-    if -1 in dims:
-        shape[len(dims) - 1 - dims[::-1].index(-1)] = len(values) // math.prod(shape)
-    if math.prod(shape) != len(values):
-        raise ServingError(
-            f"{subject} has {len(values)} element(s), which do not fill {shape_text(dims)}"
-        )
-    return name, datatype, (*batch, *shape), data

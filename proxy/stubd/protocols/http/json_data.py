@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import json
 import math
-import struct
-from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,29 +14,18 @@ import rapidjson
 from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import MAX_RANK, element_count, shape_text, unknown_datatype
-from stubd.inference.tensors import as_numbers
+from stubd.inference.values import KIND_OF, WrongType, as_numbers, pack, pack_if_numbers, struct_for
 from stubd.protocols.http.head import Body
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
-from stubd_shm.strings import pack_strings, unpack_strings
+from stubd_shm.strings import unpack_strings
 
 MAX_JSON_BYTES = 256 << 20  # as Python objects, numbers take some ten times their text
 
 _ONLY_INTEGERS = frozenset([int])
 _Value = TypeVar("_Value")
-_FEW_VALUES, _FEW_BYTES = 512, 256
+_FEW_BYTES = 256
 _JSON_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer"}
-_INTEGER, _NUMBER = (frozenset([int]), "integer"), (frozenset([int, float]), "number")
-# By datatype: the code for `struct`, the Python types that it takes, and their name.
-_FORMS = {
-    "BOOL": ("?", frozenset([bool]), "boolean"),
-    "BYTES": ("", frozenset([str]), "string"),
-    "BF16": ("f", *_NUMBER),
-    **{f"FP{bits}": (code, *_NUMBER) for bits, code in zip((16, 32, 64), "efd", strict=True)},
-    **{f"INT{8 << index}": (code, *_INTEGER) for index, code in enumerate("bhiq")},
-    **{f"UINT{8 << index}": (code, *_INTEGER) for index, code in enumerate("BHIQ")},
-}
-_NUMERIC = _FORMS.keys() - {"BOOL", "BYTES"}
 
 
 def check_json_size(body: Body) -> None:
@@ -102,7 +90,7 @@ def input_data(model_name: str, entry: dict[str, Any], shape: tuple[int, ...]) -
     datatype = entry["datatype"]
     data: Any = entry.get("data")
     is_flat = type(data) is list and len(shape) <= MAX_RANK and len(data) == math.prod(shape)
-    if is_flat and datatype in _NUMERIC and (packed := _plainly_numbers(datatype, data)):
+    if is_flat and (packed := pack_if_numbers(datatype, data)):
         return packed
     name = entry["name"]
     subject = f"input '{name}' for model '{model_name}'"
@@ -118,25 +106,6 @@ def input_data(model_name: str, entry: dict[str, Any], shape: tuple[int, ...]) -
             f"needs {count}"
         )
     return pack_values(subject, datatype, values, kinds)
-
-
-def _plainly_numbers(datatype: str, values: list[Any]) -> bytes | None:
-    """Packs values without a look at each one's type, which takes a fifth of a request's time.
-
-    `struct` refuses every wrong type but bool, and those come out as 0 or 1.
-    """
-    try:
-        packed = _packed(datatype, values)
-    except (struct.error, OverflowError):
-        return None
-    if len(values) <= _FEW_VALUES:
-        return None if bool in map(type, values) else packed
-    numbers = as_numbers(datatype, packed)
-    suspects = np.flatnonzero((numbers == 0) | (numbers == 1)).tolist()
-    many = len(suspects) > len(values) // 3
-    return (
-        None if bool in map(type, values if many else map(values.__getitem__, suspects)) else packed
-    )
 
 
 def flattened(values: list[Any]) -> tuple[list[Any], set[type]]:
@@ -162,53 +131,15 @@ def flattened(values: list[Any]) -> tuple[list[Any], set[type]]:
 
 def pack_values(subject: str, datatype: str, values: list[Any], kinds: set[type]) -> Body:
     """`subject` names the tensor and its model."""
-    code, allowed, word = _FORMS[datatype]
-    if not kinds <= allowed:
-        index, value = next(each for each in enumerate(values) if type(each[1]) not in allowed)
-        raise ServingError(
-            f"attempt to access JSON non-{word} as {word}: {subject} is {datatype}, but element "
-            f"{index} is {rapidjson.dumps(value)[:80] if type(value) is not dict else 'an object'}"
-        )
     try:
-        if not code:
-            return memoryview(pack_strings(values))
-        return _packed(datatype, values)
-    except UnicodeEncodeError as error:
+        return pack(subject, datatype, values, kinds)
+    except WrongType as error:  # clients may match on Triton's words
+        kind, value = KIND_OF[datatype], values[error.index]
+        shown = "an object" if isinstance(value, dict) else json.dumps(value)[:80]
         raise ServingError(
-            f"{subject} has text that is not valid Unicode: {error.reason}"
+            f"attempt to access JSON non-{kind} as {kind}: {subject} is {datatype}, but element "
+            f"{error.index} is {shown}"
         ) from None
-    except (struct.error, OverflowError):
-        index, value = next(each for each in enumerate(values) if not _fits(datatype, each[1]))
-        raise ServingError(
-            f"element {index} of {subject} is {value}, which is out of range for {datatype}"
-        ) from None
-
-
-def _packed(datatype: str, numbers: list[Any]) -> bytes:
-    packed = _layout(datatype, len(numbers)).pack(*numbers)
-    return _to_bf16(packed) if datatype == "BF16" else packed
-
-
-@lru_cache(256)
-def _layout(datatype: str, count: int) -> struct.Struct:
-    return struct.Struct(f"<{count}{_FORMS[datatype][0]}")
-
-
-def _fits(datatype: str, value: float) -> bool:
-    try:
-        _packed(datatype, [value])
-    except (struct.error, OverflowError):
-        return False
-    return True
-
-
-def _to_bf16(floats: bytes) -> bytes:
-    """Rounds to nearest, ties to even."""
-    bits = np.frombuffer(floats, np.uint32)
-    rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tobytes()
-    if (np.isinf(as_numbers("BF16", rounded)) != np.isinf(bits.view(np.float32))).any():
-        raise OverflowError
-    return rounded
 
 
 def values_json(tensor: Tensor) -> bytes:
@@ -225,7 +156,7 @@ def values_json(tensor: Tensor) -> bytes:
     # Floats go as doubles, as Triton prints them: they are then exact in a client's.
     numbers: Any
     if len(data) <= _FEW_BYTES and datatype != "BF16":  # NumPy would take twice as long
-        numbers = _layout(datatype, len(data) // BY_NAME[datatype].size).unpack(data)
+        numbers = struct_for(datatype, len(data) // BY_NAME[datatype].size).unpack(data)
     else:
         numbers = as_numbers(datatype, data)
         if numbers.dtype.kind == "f":

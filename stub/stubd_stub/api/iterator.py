@@ -18,15 +18,18 @@ class ResponseIterator:
         self._seen: list[InferenceResponse] = []
         self._seen_bytes = 0
         self._position = 0
+        self._is_exhausted = False
 
     def __iter__(self) -> ResponseIterator:
-        """Starts from the first response again."""
+        """Goes on from the last response read. After the end, it starts from the first again."""
+        if not self._is_exhausted:
+            return self
         if self._seen_bytes > _REPLAYABLE_BYTES:
             raise TritonModelException(
                 f"a stream can be read again only within its first {_REPLAYABLE_BYTES >> 20} MiB; "
                 "keep what you need of it in a list"
             )
-        self._position = 0
+        self._position, self._is_exhausted = 0, False
         return self
 
     def __next__(self) -> InferenceResponse:
@@ -53,6 +56,7 @@ class ResponseIterator:
     def _advance(self) -> InferenceResponse | None:
         if self._position == len(self._seen):
             if (response := self._call.take()) is None:
+                self._is_exhausted = True
                 return None
             self._seen_bytes += size_of(response)
             if self._seen_bytes > _REPLAYABLE_BYTES:

@@ -122,7 +122,7 @@ def test_dims_that_are_no_list_are_refused(side, dims):
 
 
 def test_an_input_with_another_property_is_refused():
-    assert refusal(make_config().add_input, TENSOR | {"format": "FORMAT_NONE"}) == (
+    assert refusal(make_config().add_input, TENSOR | {"label_filename": "x"}).startswith(
         f"input 'X' in {HOOK} contains property other than 'name', 'data_type', 'dims' and "
         f"'optional'."
     )
@@ -135,7 +135,7 @@ def test_an_input_may_be_optional():
 
 
 def test_an_output_may_not_be_optional():
-    assert refusal(make_config().add_output, TENSOR | {"optional": True}) == (
+    assert refusal(make_config().add_output, TENSOR | {"optional": True}).startswith(
         f"output 'X' in {HOOK} contains property other than 'name', 'data_type' and 'dims'."
     )
 

@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 
 _REQUIRED = ("name", "data_type", "dims")
-_ALLOWED = {"input": (*_REQUIRED, "optional"), "output": _REQUIRED}
-_UNSET: tuple[object, ...] = ("TYPE_INVALID", [])
+_IN_TRITON = {"input": (*_REQUIRED, "optional"), "output": _REQUIRED}
+_OF_BOTH_SIDES = ("reshape", "is_shape_tensor", "is_non_linear_format_io")
+_FURTHER = {
+    "input": ("allow_ragged_batch", "format", *_OF_BOTH_SIDES),
+    "output": ("label_filename", *_OF_BOTH_SIDES),
+}
+_UNSET: tuple[object, ...] = ("TYPE_INVALID", "FORMAT_NONE", [], "", False)
 
 
 class ModelConfig:
@@ -47,11 +52,11 @@ class ModelConfig:
         self._model_config.setdefault("dynamic_batching", {})
 
     def add_input(self, input: dict[str, Any]) -> None:
-        """Add or complete an input, given `name`, `data_type`, `dims` and perhaps `optional`."""
+        """Add or complete an input, given `name`, `data_type`, `dims` and any other field."""
         self._add_tensor("input", input)
 
     def add_output(self, output: dict[str, Any]) -> None:
-        """Add or complete an output, given `name`, `data_type` and `dims`."""
+        """Add or complete an output, given `name`, `data_type`, `dims` and any other field."""
         self._add_tensor("output", output)
 
     def set_model_transaction_policy(self, transaction_policy_dict: dict[str, Any]) -> None:
@@ -81,6 +86,8 @@ class ModelConfig:
         self._check_properties(side, tensor)
         # A copy, since a model may fill in one dict again and again.
         tensor = {**tensor, "dims": np.asarray(tensor["dims"]).tolist()}
+        if "reshape" in tensor:
+            tensor["reshape"] = json.loads(json.dumps(tensor["reshape"], default=_to_plain))
         tensors = self._model_config.setdefault(side, [])
         for configured in tensors:
             if configured["name"] == tensor["name"]:
@@ -91,11 +98,12 @@ class ModelConfig:
 
     def _check_properties(self, side: str, tensor: dict[str, Any]) -> None:
         subject = f"{side} '{tensor['name']}'" if "name" in tensor else side
-        if any(key not in _ALLOWED[side] for key in tensor):
-            *others, last = map(repr, _ALLOWED[side])
+        if any(key not in _IN_TRITON[side] + _FURTHER[side] for key in tensor):
+            *others, last = map(repr, _IN_TRITON[side])
             raise ValueError(
                 f"{subject} in {self._hook} contains property other than "
-                f"{', '.join(others)} and {last}."
+                f"{', '.join(others)} and {last}. stubd also takes "
+                f"{', '.join(map(repr, _FURTHER[side]))}."
             )
         for key in _REQUIRED:
             if key not in tensor:
@@ -109,15 +117,20 @@ class ModelConfig:
     def _check_agreement(
         self, side: str, tensor: dict[str, Any], configured: dict[str, Any]
     ) -> None:
-        # What config.pbtxt leaves out arrives as protobuf's default.
-        stated = {key: value for key, value in configured.items() if value not in _UNSET}
+        # What config.pbtxt leaves out arrives as protobuf's default. As in Triton, an input that it
+        # lists stays required.
+        stated = {
+            key: value
+            for key, value in configured.items()
+            if value not in _UNSET or key == "optional"
+        }
         if _disagree(stated, tensor, "data_type"):
             raise ValueError(
                 f"unable to load {self._model}, configuration expects datatype "
                 f"{stated['data_type']} for {side} '{tensor['name']}', model provides "
                 f"{tensor['data_type']}"
             )
-        for key in ("dims", "optional"):
+        for key in ("dims", "optional", *_FURTHER[side]):
             if _disagree(stated, tensor, key):
                 raise ValueError(
                     f"{self._model}, tensor '{tensor['name']}': the model expects {key} "

@@ -3,21 +3,22 @@
 import os
 import traceback
 
+from stubd_stub.numpy_advice import numpy_advice
+
 _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def headline(error: BaseException) -> str:
     """Type and message, without paths. As in Triton, the type has no module."""
-    lines = traceback.format_exception_only(error)
-    first = next(line for line in lines if not line.startswith(" "))
-    return first.strip().removeprefix(f"{type(error).__module__}.")
+    summary, advice = _summary(error), _advice(error)
+    return f"{summary.removesuffix('.')}. {advice}" if advice else summary
 
 
 def model_traceback(error: BaseException) -> str:
     """The traceback from the model's first frame on."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = _model_frames(report.stack)
-    return "".join(report.format()).rstrip()
+    return "".join([*report.format(), _advice(error)]).rstrip()
 
 
 def location(error: BaseException, folder: str) -> str | None:
@@ -29,6 +30,18 @@ def location(error: BaseException, folder: str) -> str | None:
         if filename.startswith(folder + os.sep):
             return f"{os.path.relpath(filename, os.path.dirname(folder))}:{line}"
     return None
+
+
+def _summary(error: BaseException) -> str:
+    lines = traceback.format_exception_only(error)
+    first = next(line for line in lines if not line.startswith(" "))
+    return first.strip().removeprefix(f"{type(error).__module__}.")
+
+
+def _advice(error: BaseException) -> str:
+    """Looks at the error's cause too, since libraries wrap what NumPy raises."""
+    chain = [error] if error.__cause__ is None else [error, error.__cause__]
+    return next(filter(None, (numpy_advice(_summary(each)) for each in chain)), "")
 
 
 def _model_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:

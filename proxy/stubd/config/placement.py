@@ -1,13 +1,24 @@
 """Which instances a config asks for, and on which devices."""
 
-import os
+import ctypes
+import subprocess
+import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from stubd.errors import ServingError
+from stubd.log import log
 from stubd.schemas import Message, ModelConfig, config_pb
 
 _Group = config_pb.ModelInstanceGroup
+_DRIVER = "libcuda.so.1"
+_SECONDS_TO_ANSWER = 60
+_NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresults that only mean that there is no GPU
+_PROGRAM = f"""
+import ctypes
+driver, count = ctypes.CDLL("{_DRIVER}"), ctypes.c_int()
+status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+print("", status, count.value)
+"""
 
 
 @dataclass(frozen=True)
@@ -28,19 +39,30 @@ def place_instances(config: ModelConfig, gpu_count: int, cpu_fallback: bool) -> 
     ]
 
 
-def count_gpus(devices: Path = Path("/dev")) -> int:
-    """Count the GPUs that CUDA would see, without loading it: a context costs hundreds of MB."""
-    present = len(list(devices.glob("nvidia[0-9]*")))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    usable = set()
-    for entry in map(str.strip, visible.split(",")):
-        # CUDA stops at the first entry that names no device, which is how -1 hides them all.
-        if not (int(entry) < present if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))):
-            break
-        usable.add(entry)
-    return min(len(usable), present)
+def count_gpus() -> int:
+    """The GPUs that a stub will see, so after CUDA_VISIBLE_DEVICES.
+
+    Only the driver knows: WSL2, for one, has no /dev/nvidia0. Another process asks it, because the
+    children that a process forks after `cuInit` cannot use CUDA.
+    """
+    try:
+        ctypes.CDLL(_DRIVER)  # loading it starts nothing
+    except OSError:
+        return 0
+    try:
+        answer = subprocess.run(
+            [sys.executable, "-I", "-S", "-c", _PROGRAM],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SECONDS_TO_ANSWER,
+        )
+        status, count = map(int, answer.stdout.split()[-2:])
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        log.warning("no GPU is used, since the CUDA driver did not answer. Try nvidia-smi.")
+        return 0
+    if status not in (0, _NO_DEVICE, _STUB_LIBRARY):
+        log.warning(f"no GPU is used, since the CUDA driver gave error {status}. Try nvidia-smi.")
+    return 0 if status else count
 
 
 def _devices(

@@ -1,6 +1,6 @@
 import pytest
 
-from stubd.config.placement import count_gpus, place_instances
+from stubd.config.placement import place_instances
 from stubd.errors import ServingError
 
 
@@ -50,16 +50,3 @@ def test_the_fallback_runs_a_gpu_groups_count_on_the_cpu(place):
 def test_a_gpu_that_is_not_there_is_refused(place, gpu):
     with pytest.raises(ServingError, match=rf"gpu id {gpu}\. The ids here are \[0, 1\]"):
         place(f"instance_group {{gpus: {gpu}}}", gpu_count=2)
-
-
-@pytest.mark.parametrize(
-    ("visible", "count"),
-    [(None, 3), ("", 0), ("-1", 0), ("2, 0", 2), ("0,7,1", 1), ("GPU-8932f937", 1), ("none", 0)],
-)
-def test_gpus_are_counted_as_cuda_sees_them(tmp_path, monkeypatch, visible, count):
-    for name in ("nvidia0", "nvidia1", "nvidia5", "nvidiactl", "nvidia-uvm"):
-        (tmp_path / name).touch()
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert count_gpus(tmp_path) == count

@@ -169,6 +169,8 @@ def _add_instances(page: Page, model: StubModel, model_labels: Labels) -> None:
     for instance in model.instances:
         # Not "instance": Prometheus gives that label to the server's address.
         labels, stub = {**model_labels, "model_instance": instance.name}, instance.stub
+        if instance.placement.kind == "GPU":  # a group's instances on several GPUs share a name
+            labels["gpu"] = str(instance.placement.device_id)
         page.value("stubd_stub_up", labels, int(stub is not None and stub.responsive))
         page.value("stubd_stub_memory_bytes", labels, stub.watchdog.memory_bytes if stub else 0)
         if model.services.memory.gpu.pools and model.services.settings.allow_gpu_metrics:

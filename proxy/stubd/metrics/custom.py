@@ -29,10 +29,10 @@ class Series:
 @dataclass(eq=False)
 class Family:
     name: str
-    description: str
     kind: str  # "counter", "gauge" or "histogram"
     series: dict[Labels, Series] = field(default_factory=dict)
-    users: int = 0
+    # The first that each of its users gave. The oldest is shown, so a reload can change it.
+    descriptions: dict[Account, str] = field(default_factory=dict)
 
 
 class CustomMetrics:
@@ -53,7 +53,7 @@ class CustomMetrics:
     def add_to(self, page: Page) -> None:
         for name, family in self.families.items():
             if family.series:
-                page.declare(name, family.kind, family.description)
+                page.declare(name, family.kind, next(iter(family.descriptions.values())))
             for series in family.series.values():
                 labels, seen = dict(series.labels), series.histogram
                 if family.kind == "histogram":
@@ -77,15 +77,13 @@ class Account:
         if not _FAMILY_NAME.fullmatch(name):
             raise ServingError(f"Error when creating MetricFamily: invalid metric name {name!r}")
         self._check_free(name, kind)
-        family = self._all_families.setdefault(name, Family(name, description, kind))
+        family = self._all_families.setdefault(name, Family(name, kind))
         if family.kind != kind:
             raise ServingError(
                 f"Error when creating MetricFamily: '{name}' already exists as a {family.kind}"
             )
-        family.description = description
-        if family not in self._families:
-            self._families.add(family)
-            family.users += 1
+        family.descriptions.setdefault(self, description)
+        self._families.add(family)
 
     def open(self, name: str, labels: dict[str, str], bounds: tuple[float, ...]) -> int:
         family = self._all_families[name]
@@ -124,8 +122,8 @@ class Account:
         for key in list(self._series):
             self._release(key)
         for family in self._families:
-            family.users -= 1
-            if not family.users:
+            del family.descriptions[self]
+            if not family.descriptions:
                 del self._all_families[family.name]
 
     def _check_free(self, name: str, kind: str) -> None:

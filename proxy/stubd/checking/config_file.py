@@ -49,8 +49,8 @@ class ConfigFile:
 
     def _line_of_key_in(self, message: str) -> int | None:
         """Of the parameter that a message is about. A path cannot lead into a map."""
-        if found := re.search(r"^parameter (\w+)|(EXECUTION_ENV_PATH)", message):
-            entry = rf"""(?m)^[^#\n]*\bkey\s*:\s*["']{found[1] or found[2]}["']"""
+        if found := re.search(r"^parameter ([\w.-]+)|(EXECUTION_ENV_PATH)", message):
+            entry = rf"""(?m)^[^#\n]*\bkey\s*:\s*["']{re.escape(found[1] or found[2])}["']"""
             if written := re.search(entry, self.text):
                 return self.text.count("\n", 0, written.start()) + 1
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from stubd.checking.config_file import ConfigFile
 from stubd.checking.config_syntax import syntax_errors
 from stubd.checking.findings import Finding
 from stubd.config.checks import MOST_FAULTS, config_faults
+from stubd.config.parameters import misspelt_parameters
 from stubd.config.placement import place_instances
 from stubd.errors import ServingError
 from stubd.repository.backends import has_backend
@@ -52,6 +54,11 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
             Limits.of(config_pb.ModelConfig(name=config.name, parameters={key: value}), settings)
         except ServingError as error:
             yield file.place(error.message)
+
+
+def parameter_findings(file: ConfigFile, code: Iterable[Path]) -> Iterator[Finding]:
+    for warning in misspelt_parameters(file.config, code) if file.config else ():
+        yield replace(file.place(warning), severity="warning")
 
 
 def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from stubd.checking.config_file import ConfigFile
-from stubd.checking.configs import fault_findings, gpu_findings
+from stubd.checking.configs import fault_findings, gpu_findings, parameter_findings
 from stubd.checking.ensembles import step_findings
 from stubd.checking.findings import Finding, finding_at
 from stubd.checking.sources import served_files, source_findings
@@ -59,6 +59,7 @@ async def _findings_of(
     file = ConfigFile(entry.folder, settings.model_config_name, services.gpu_count)
     served = served_files(file)
     findings = [] if services.gpu_count else list(gpu_findings(file, settings))
+    findings += parameter_findings(file, chain(*served.values()))
     if entry.error is not None:
         findings += fault_findings(file, chain(*served.values()), settings)
         is_told = any(crash.id in entry.error for crash in crashes)

@@ -11,15 +11,18 @@ from typing import Any
 from stubd.config.defaults import PLATFORMS, fill_defaults
 from stubd.config.faults import Fault, Faults, FieldPath, line_of
 from stubd.config.known_fields import KNOWN_FIELDS
+from stubd.config.parameters import misspelt_parameters
 from stubd.config.reading import TEMPLATE, config_path, read_config, read_text
 from stubd.config.scheduler_checks import scheduler_faults
 from stubd.config.tensor_checks import leaves_folder, tensor_faults
 from stubd.errors import ServingError
+from stubd.log import log
 from stubd.repository.layout import version_folders
 from stubd.schemas import Message, ModelConfig
 from stubd_shm.codes import Code
 
 MOST_FAULTS = 50  # placing each reads the file again
+_MOST_FILES_READ = 200
 _PYTHON_RUNTIMES = ("", "libtriton_python.so")
 # Triton's Python backend never reads these, but its other backends act on them.
 _FIELDS_OF_NATIVE_BACKENDS = ("batch_output", "cc_model_filenames", "model_operations")
@@ -33,6 +36,10 @@ def check_name(config: ModelConfig, folder: Path, config_name: str = "") -> None
 def check_config(config: ModelConfig, folder: Path, config_name: str = "") -> None:
     """Check a completed config."""
     _raise_all(config_faults(config, folder), config, folder, config_name)
+    # Not the whole tree, which may hold a data set or an environment.
+    code = chain.from_iterable(map(folder.glob, ["*.py", "*/*.py", "*/*/*.py"]))
+    for warning in misspelt_parameters(config, islice(code, _MOST_FILES_READ)):
+        log.warning(warning)
 
 
 def config_faults(config: ModelConfig, folder: Path) -> Faults:

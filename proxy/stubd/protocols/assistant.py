@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 
 
 class Assistant:
@@ -33,7 +34,8 @@ class Assistant:
             self.stop()
         if self._running is None:
             ours, theirs = socket.socketpair(type=self._kind)
-            with theirs:
+            with theirs, ExitStack() as on_failure:
+                on_failure.enter_context(ours)
                 process = subprocess.Popen(
                     self._command,
                     stdin=theirs.fileno(),
@@ -41,6 +43,7 @@ class Assistant:
                     pass_fds=self._descriptors,
                     start_new_session=True,  # it ends when its socket does, not on Ctrl-C
                 )
+                on_failure.pop_all()
             self._running = process, ours
         return self._running[1]
 

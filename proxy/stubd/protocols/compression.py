@@ -51,7 +51,13 @@ def inflate(
 
 def deflate(parts: list[bytes | memoryview], encoding: bytes, level: int = 1) -> bytes:
     deflater = zlib.compressobj(level, wbits=WINDOW_BITS[encoding])
-    return b"".join([*map(deflater.compress, parts), deflater.flush()])
+    # In pieces, since zlib holds the GIL while it gathers the output of one call.
+    pieces = (
+        memoryview(part)[start : start + _OUTPUT_STEP]
+        for part in parts
+        for start in range(0, len(part), _OUTPUT_STEP)
+    )
+    return b"".join([*map(deflater.compress, pieces), deflater.flush()])
 
 
 def _too_large(size: int, allowed: int, limit: int) -> ServingError:

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from stubd.errors import ServingError
 from stubd.protocols.assistant import Assistant, channel_to_proxy
+from stubd.protocols.slicing import LIGHT_COST, Slicer, Steps, awaited
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
@@ -32,12 +33,27 @@ Allocate = Callable[[int], memoryview]
 
 class Converter:
     def __init__(self, allocate: Allocate) -> None:
+        self.slicer = Slicer()
         self._allocate = allocate
         self._turn = asyncio.Lock()
         self._assistant = Assistant(__name__, socket.SOCK_STREAM, _reap_aside)
         self._idle: asyncio.TimerHandle | None = None
 
-    async def run(
+    def convert(
+        self,
+        cost: int,
+        is_wanted: Callable[[], bool],
+        function: Callable[..., _Result],
+        *arguments: Any,
+    ) -> Steps[_Result]:
+        """Calls a function of plain data: as a step on the loop, or if it is heavy, elsewhere."""
+        if cost > HEAVY_BYTES:
+            return (yield from awaited(self._in_process(is_wanted, function, *arguments)))
+        if cost > LIGHT_COST:
+            yield cost
+        return function(*arguments)
+
+    async def _in_process(
         self, is_wanted: Callable[[], bool], function: Callable[..., _Result], *arguments: Any
     ) -> _Result:
         """Large memoryviews in the result are in memory from `allocate`."""
@@ -52,7 +68,7 @@ class Converter:
             except BaseException as failure:
                 self.stop()  # it may be half-way through a message
                 if isinstance(failure, OSError | EOFError):
-                    message = f"the process that converts large JSON failed: {failure}"
+                    message = f"the process that converts large tensors failed: {failure}"
                     raise ServingError(message, Code.OVERLOADED) from None
                 raise
             self._idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self.stop)

@@ -13,6 +13,8 @@ from stubd.protocols.compression import WINDOW_BITS, deflate
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Handler, Head
 from stubd.protocols.http.json_data import MAX_JSON_BYTES
+from stubd.protocols.http.large_json import in_steps
+from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
 from stubd.tasks import spawn
 from stubd_shm.codes import Code
 
@@ -76,11 +78,16 @@ def reply_encoded(connection: HttpConnection, head: Head, fields: bytes, *parts:
     if not encoding:
         return connection.reply(200, fields, *parts)
     fields += b"Content-Encoding: %b\r\n" % encoding
-    if sum(map(len, parts)) <= _QUICK_BYTES:
-        return connection.reply(200, fields, deflate(list(parts), encoding))
+    return in_steps(connection, _deflate_and_reply(connection, encoding, fields, list(parts)))
 
-    async def reply_later() -> None:
-        connection.reply(200, fields, await asyncio.to_thread(deflate, list(parts), encoding))
 
-    spawn(reply_later())
-    return None
+def _deflate_and_reply(
+    connection: HttpConnection, encoding: bytes, fields: bytes, parts: list[Body]
+) -> Steps[None]:
+    if (size := sum(map(len, parts))) > _QUICK_BYTES:
+        body = yield from awaited(asyncio.to_thread(deflate, parts, encoding))
+    else:
+        if size > LIGHT_COST:
+            yield size
+        body = deflate(parts, encoding)
+    connection.reply(200, fields, body)

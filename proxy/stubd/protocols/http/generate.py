@@ -22,17 +22,18 @@ from stubd.protocols.http.json_data import (
     check_json_size,
     expect,
     parameter_json,
-    values_json,
 )
 from stubd.protocols.http.large_json import (
+    Gaps,
     Render,
     TooHeavy,
-    answer_later,
     convert,
+    in_steps,
     light_json,
+    stream_in_steps,
 )
+from stubd.protocols.slicing import LIGHT_COST, Outbox, Steps, when_loaded
 from stubd.protocols.status import HTTP_STATUS
-from stubd.tasks import spawn
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
@@ -49,24 +50,21 @@ class _FlatRequest(HttpRequest):
     __slots__ = ()
 
     def start(self, model: Model, body: Body) -> None:
-        form = Form.of(model)
-        if len(body) <= HEAVY_BYTES:
-            self._submit(model, *read(form, body))
+        if len(body) <= LIGHT_COST:
+            self._submit(model, *read(Form.of(model), body))
         else:
             check_json_size(body)
-            spawn(self._start_large(form, body))
+            in_steps(self.connection, self._start_in_steps(Form.of(model), body))
 
-    async def _start_large(self, form: Form, body: Body) -> None:
-        def submit(connection: HttpConnection, head: Head, body: Body) -> None:
+    def _start_in_steps(self, form: Form, body: Body) -> Steps[None]:
+        connection, is_heavy = self.connection, len(body) > HEAVY_BYTES
+        reader = read_large if is_heavy else read
+        inputs, others = yield from convert(connection, len(body), reader, form, body)
+        if is_heavy:
             connection.charge(sum(len(tensor[3]) for tensor in inputs))
-            self._submit(model_of(connection, head), inputs, others)  # it may have been reloaded
-
-        try:
-            inputs, others = await convert(self.connection, read_large, form, body)
-        except Exception as error:
-            self.connection.reply_error(as_serving_error(error))
-        else:
-            self.connection.attempt(submit, self.head, body)
+        # It may have been reloaded meanwhile.
+        model = yield from when_loaded(lambda: model_of(connection, self.head))
+        self._submit(model, inputs, others)
 
     def _submit(self, model: Model, inputs: list[Tensor], others: Members) -> None:
         for name, value in others:
@@ -92,9 +90,14 @@ class _FlatRequest(HttpRequest):
             document[key] = parameter_json(value)
         for tensor in outputs:
             is_single = math.prod(tensor[2]) == 1
-            values = values_json(tensor)[1:-1] if is_single else render(tensor)
+            values = render(tensor)[1:-1] if is_single else render(tensor)
             document[tensor[0]] = orjson.Fragment(values)
         return orjson.dumps(document)
+
+    def as_json_in_steps(self, response: Response) -> Steps[list[Body]]:
+        gaps = Gaps()
+        text = self.as_json(response.outputs or (), response, gaps.leave)
+        return (yield from gaps.fill(self.connection, text))
 
 
 class _Generation(_FlatRequest):
@@ -127,34 +130,71 @@ class _Generation(_FlatRequest):
         try:
             connection.reply(200, JSON, self.as_json(outputs, answer, light_json))
         except TooHeavy:
-            answer_later(
-                connection,
-                lambda render: (self.as_json(outputs, answer, render), []),
-                lambda text, _: connection.reply(200, JSON, *text),
-            )
+            in_steps(connection, self._reply_in_steps(answer))
+
+    def _reply_in_steps(self, answer: Response) -> Steps[None]:
+        parts = yield from self.as_json_in_steps(answer)
+        self.connection.reply(200, JSON, *parts)
 
 
 class _EventStream(_FlatRequest):
-    __slots__ = ("_has_begun",)
+    __slots__ = ("_has_begun", "_outbox")
 
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
+        self._outbox = Outbox(self.frontend.converter.slicer)
+
+    def backlog(self) -> int:
+        return super().backlog() + self._outbox.size
 
     def deliver(self, response: Response) -> None:
-        connection, error, event = self.connection, response.error, b""
+        if not self._outbox.size:
+            try:
+                return self._send(response)
+            except TooHeavy:
+                pass
+            except Exception as error:
+                return self._abort(as_serving_error(error))
+        steps = self._send_in_steps(response)
+        return self._outbox.add(steps, response.size, self._abort, self.is_connected)
+
+    def _send(self, response: Response) -> None:
+        error, event = response.error, b""
         try:
             if response.outputs is not None:
-                event = self.as_json(response.outputs, response, values_json)
+                event = self.as_json(response.outputs, response, light_json)
+        except TooHeavy:
+            raise
         except Exception as failure:
             error = as_serving_error(failure)
         if not self._has_begun:
-            self._has_begun = True
-            connection.begin_stream(HTTP_STATUS[error.code] if error else 200, _EVENTS)
+            self._begin(HTTP_STATUS[error.code] if error else 200)
         if error or event:
-            connection.stream(b"data: %b\n\n" % (error_json(error) if error else event))
+            self.connection.stream(b"data: %b\n\n" % (error_json(error) if error else event))
         if response.final:
-            connection.end_stream()
+            self.connection.end_stream()
+
+    def _send_in_steps(self, response: Response) -> Steps[None]:
+        error = response.error
+        if response.outputs is not None and error is None:
+            try:
+                parts = yield from self.as_json_in_steps(response)
+            except Exception as failure:
+                error = as_serving_error(failure)
+            else:
+                if not self._has_begun:
+                    self._begin(200)
+                yield from stream_in_steps(self.connection, [b"data: ", *parts, b"\n\n"])
+        self._send(Response(None, error, None, response.final))
+
+    def _begin(self, status: int) -> None:
+        self._has_begun = True
+        self.connection.begin_stream(status, _EVENTS)
+
+    def _abort(self, error: ServingError) -> None:
+        """An event may be half sent, so a broken connection is the only error left to give."""
+        self.connection.abort()
 
 
 def _not_one_response(found: str) -> ServingError:

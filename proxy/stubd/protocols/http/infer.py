@@ -6,7 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -31,8 +31,9 @@ from stubd.protocols.http.json_data import (
     parse_object,
     values_json,
 )
-from stubd.protocols.http.large_json import GAP, Render, TooHeavy, answer_later, light_json
+from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
 from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
+from stubd.protocols.slicing import Steps
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
 
@@ -58,6 +59,9 @@ class HttpRequest(ClientRequest):
 
     def charge(self, size: int) -> None:
         self.connection.charge(size)
+
+    def is_connected(self) -> bool:
+        return not self.connection.is_lost
 
     def submit_to(self, model: Model) -> None:
         self.connection.request = self
@@ -182,18 +186,21 @@ class Inference(HttpRequest):
         try:
             outputs = self.as_asked(response.outputs or ())
             text, binary = self.encode(outputs, response, light_json)
+            fields = _BINARY % len(text) if binary else JSON
+            if self.head.accepted_encoding:
+                return reply_encoded(connection, self.head, fields, text, *binary)
+            return connection.reply(200, fields, text, *binary)
         except TooHeavy:
-            return answer_later(connection, partial(self.encode, outputs, response), self._reply)
+            return in_steps(connection, self._reply_in_steps(outputs, response))
         except Exception as error:
             return connection.reply_error(as_serving_error(error))
-        fields = _BINARY % len(text) if binary else JSON
-        if self.head.accepted_encoding:
-            return reply_encoded(connection, self.head, fields, text, *binary)
-        return connection.reply(200, fields, text, *binary)
 
-    def _reply(self, text: list[Body], binary: list[Body]) -> None:
-        fields = _BINARY % sum(map(len, text)) if binary else JSON
-        reply_encoded(self.connection, self.head, fields, *text, *binary)
+    def _reply_in_steps(self, outputs: Sequence[Tensor], response: Response) -> Steps[None]:
+        gaps = Gaps()
+        text, binary = self.encode(outputs, response, gaps.leave)
+        parts = yield from gaps.fill(self.connection, text)
+        fields = _BINARY % sum(map(len, parts)) if binary else JSON
+        reply_encoded(self.connection, self.head, fields, *parts, *binary)
 
     def encode(
         self, outputs: Sequence[Tensor], response: Response, render: Render = values_json

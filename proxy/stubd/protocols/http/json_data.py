@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,7 +16,9 @@ from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import MAX_RANK, element_count, shape_text, unknown_datatype
 from stubd.inference.values import KIND_OF, WrongType, as_numbers, pack, pack_if_numbers, struct_for
+from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.http.head import Body
+from stubd.protocols.slicing import LIGHT_COST
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.strings import unpack_strings
@@ -25,6 +28,7 @@ MAX_JSON_BYTES = 256 << 20  # as Python objects, numbers take some ten times the
 _ONLY_INTEGERS = frozenset([int])
 _Value = TypeVar("_Value")
 _FEW_BYTES = 256
+_MOST_EXPANSION = 80  # of address space: 52 for nested lists read, 64 for empty strings written
 _JSON_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer"}
 
 
@@ -37,9 +41,19 @@ def check_json_size(body: Body) -> None:
         )
 
 
+def _check_memory(size: int) -> None:
+    """orjson crashes if an allocation fails, as under `ulimit -v`. This raises OSError first.
+
+    Heavier work runs in the converter's process, whose crash fails only that request.
+    """
+    if size <= HEAVY_BYTES:
+        mmap.mmap(-1, size * _MOST_EXPANSION, mmap.MAP_PRIVATE).close()
+
+
 def parse_object(body: Body) -> dict[str, Any]:
-    if len(body) > MAX_JSON_BYTES:
+    if len(body) > LIGHT_COST:
         check_json_size(body)
+        _check_memory(len(body))
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError:
@@ -145,6 +159,8 @@ def pack_values(subject: str, datatype: str, values: list[Any], kinds: set[type]
 def values_json(tensor: Tensor) -> bytes:
     """A flat array."""
     name, datatype, _, data = tensor
+    if len(data) > LIGHT_COST:
+        _check_memory(len(data))
     if datatype == "BYTES":
         try:
             return orjson.dumps(list(map(bytes.decode, unpack_strings(data))))

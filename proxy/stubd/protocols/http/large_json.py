@@ -1,19 +1,20 @@
-"""JSON too large for the event loop, which the converter's process reads and writes instead.
+"""JSON that is too large to read or write at once.
 
+Up to `HEAVY_BYTES` it waits for a time slice, and above that it goes to the converter's process.
 A request comes back from there as the same request with binary tensors. An answer is built as
-usual but with a gap for each large array, which is filled from there.
+usual but with a gap for each large array, and each gap is then filled by itself.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import rapidjson
 
 from stubd.errors import ServingError
-from stubd.faults import as_serving_error
 from stubd.inference.request import Tensor
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.frontend import TENSOR_ALIGNMENT
@@ -26,11 +27,12 @@ from stubd.protocols.http.json_data import (
     parse_object,
     values_json,
 )
-from stubd.tasks import spawn
+from stubd.protocols.slicing import COPIED_BYTES_PER_COST, LIGHT_COST, Steps, when_loaded
 from stubd_shm.codes import Code
 
 MOST_OTHER_VALUES = 100_000  # in large JSON, apart from its tensors' data
 GAP = b"\0"  # JSON has it only escaped
+_PIECE_BYTES = 1 << 20
 
 _Result = TypeVar("_Result")
 Render = Callable[[Tensor], bytes]
@@ -40,11 +42,17 @@ class TooHeavy(Exception):
     pass
 
 
-async def convert(
-    connection: HttpConnection, function: Callable[..., _Result], *arguments: Any
-) -> _Result:
+def in_steps(connection: HttpConnection, steps: Steps[None]) -> None:
+    """Runs steps for the connection's request, and answers for them if they raise."""
+    slicer = connection.frontend.converter.slicer
+    slicer.run(steps, connection.reply_error, lambda: not connection.is_lost)
+
+
+def convert(
+    connection: HttpConnection, cost: int, function: Callable[..., _Result], *arguments: Any
+) -> Steps[_Result]:
     converter = connection.frontend.converter
-    return await converter.run(lambda: not connection.is_lost, function, *arguments)
+    return converter.convert(cost, lambda: not connection.is_lost, function, *arguments)
 
 
 def check_few_values(document: object) -> None:
@@ -67,10 +75,10 @@ def check_few_values(document: object) -> None:
 
 async def read_object(connection: HttpConnection, body: Body) -> dict[str, Any]:
     """For a request that has no tensors."""
-    if len(body) <= HEAVY_BYTES:
-        return parse_object(body)
     check_json_size(body)
-    return await convert(connection, _small_object, body)
+    parse = parse_object if len(body) <= HEAVY_BYTES else _small_object
+    slicer = connection.frontend.converter.slicer
+    return await slicer.result(convert(connection, len(body), parse, body))
 
 
 def _small_object(body: Body) -> dict[str, Any]:
@@ -79,35 +87,28 @@ def _small_object(body: Body) -> dict[str, Any]:
 
 
 def converting(handler: Handler, head: Head) -> Handler:
-    """A handler of inference requests, behind the converter if its request may need that."""
-    if head.length <= HEAVY_BYTES and not head.is_chunked and not head.encoding:
+    """A handler of inference requests, made to wait its turn if its request may need that."""
+    size = head.length if head.json_length is None else head.json_length
+    if size <= LIGHT_COST and not head.is_chunked and not head.encoding:
         return handler
 
     def start(connection: HttpConnection, head: Head, body: Body) -> None:
-        size = len(body) if head.json_length is None else head.json_length
-        if not HEAVY_BYTES < size <= len(body):
-            return handler(connection, head, body)
-        check_json_size(body[:size])
-        spawn(_convert_then(handler, connection, head, body[:size], body[size:]))
-        return None
+        in_steps(connection, _convert_then(handler, connection, head, body))
 
     return start
 
 
-async def _convert_then(
-    handler: Handler, connection: HttpConnection, head: Head, text: Body, binary: Body
-) -> None:
-    head = copy.copy(head)  # the next request may share it
-    try:
-        head.json_length, body = await convert(
-            connection, _as_binary, head.arguments["name"], text, binary
-        )
-        if not connection.is_lost:
-            connection.charge(len(body))
-    except Exception as error:
-        connection.reply_error(as_serving_error(error))
-    else:
-        connection.attempt(handler, head, body)
+def _convert_then(
+    handler: Handler, connection: HttpConnection, head: Head, body: Body
+) -> Steps[None]:
+    size = len(body) if head.json_length is None else head.json_length
+    if HEAVY_BYTES < size <= len(body):
+        check_json_size(text := body[:size])
+        name, head = head.arguments["name"], copy.copy(head)  # the next request may share it
+        size, body = yield from convert(connection, size, _as_binary, name, text, body[size:])
+        head.json_length = size
+        connection.charge(len(body))
+    yield from when_loaded(partial(handler, connection, head, body), size)
 
 
 def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryview]:
@@ -140,37 +141,38 @@ def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryvi
 
 
 def light_json(tensor: Tensor) -> bytes:
-    if len(tensor[3]) > HEAVY_BYTES:
+    if len(tensor[3]) > LIGHT_COST:
         raise TooHeavy
     return values_json(tensor)
 
 
-def answer_later(
-    connection: HttpConnection,
-    encode: Callable[[Render], tuple[bytes, list[Body]]],
-    reply: Callable[[list[Body], list[Body]], None],
-) -> None:
-    """For an answer that proved `TooHeavy`. `reply` gets its JSON, in parts, and what follows."""
-    tensors: list[Tensor] = []
+class Gaps:
+    """For an answer that proved `TooHeavy`: `leave` is its `Render`, and `fill` completes it."""
 
-    def leave_gap(tensor: Tensor) -> bytes:
-        tensors.append((*tensor[:3], memoryview(tensor[3])))
-        return GAP
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
 
-    async def answer() -> None:
-        try:
-            text, binary = encode(leave_gap)
-            first, *pieces = text.split(GAP)
-            parts: list[Body] = [first]
-            for tensor, piece in zip(tensors, pieces, strict=True):
-                parts += await convert(connection, _values_view, tensor), piece
-        except Exception as error:
-            connection.reply_error(as_serving_error(error))
-        else:
-            reply(parts, binary)
+    def leave(self, tensor: Tensor) -> bytes:
+        """`generate` gives a lone value bare, so the brackets stay outside the gap."""
+        self._tensors.append((*tensor[:3], memoryview(tensor[3])))
+        return b"[%b]" % GAP
 
-    spawn(answer())
+    def fill(self, connection: HttpConnection, text: bytes) -> Steps[list[Body]]:
+        first, *pieces = text.split(GAP)
+        parts: list[Body] = [first]
+        for tensor, piece in zip(self._tensors, pieces, strict=True):
+            parts += (yield from convert(connection, len(tensor[3]), _bare_values, tensor)), piece
+        return parts
 
 
-def _values_view(tensor: Tensor) -> memoryview:
-    return memoryview(values_json(tensor))
+def stream_in_steps(connection: HttpConnection, parts: list[Body]) -> Steps[None]:
+    """The connection copies what it streams, so a large part goes in pieces."""
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            if start:
+                yield _PIECE_BYTES // COPIED_BYTES_PER_COST
+            connection.stream(bytes(part[start : start + _PIECE_BYTES]))
+
+
+def _bare_values(tensor: Tensor) -> memoryview:
+    return memoryview(values_json(tensor))[1:-1]

@@ -1,0 +1,159 @@
+"""However much work arrives at once, the server answers a probe before it has done all of it."""
+
+import json
+import os
+import resource
+import select
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import pytest
+
+from tests.support.inside import DECOUPLED, tooled
+from tests.support.waiting import wait_until
+from tests.support.wire import MIRROR, binary_body, bytes_in_flight, document, raw_http
+
+LIMIT = 1 << 30
+PROBE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
+# For each number in its input, it sends a response with that many elements.
+SIZES = tooled(
+    """
+    class TritonPythonModel:
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            for size in given(requests[0]):
+                sender.send(answer(OUT=np.arange(size, dtype=np.int32)))
+            sender.send(flags=FINAL)
+    """,
+    DECOUPLED,
+)
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module):
+    return serve_for_module({"mirror": MIRROR, "sizes": SIZES}, f"--max-bytes-in-flight={LIMIT}")
+
+
+def posted(path, data, headers=None):
+    fields = {"Host": "test", "Content-Length": len(data), **(headers or {})}
+    lines = [f"POST /v2/{path} HTTP/1.1", *(f"{key}: {text}" for key, text in fields.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + data
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the process to stop")
+        yield
+    finally:
+        process.resume()
+
+
+def answered_before(server, request, count, last=PROBE):
+    """Of `count` requests that end in one turn of the loop, and which the server refuses."""
+    body_size = len(request.partition(b"\r\n\r\n")[2])
+    with ExitStack() as stack:
+        *clients, prober = [stack.enter_context(raw_http(server)) for _ in range(count + 1)]
+        for client in clients:
+            client.send(request[:-1])
+        all_but_last_bytes = count * (body_size - 1)
+        wait_until(lambda: bytes_in_flight(server, LIMIT) >= all_but_last_bytes, "the bodies")
+        with suspended(psutil.Process(server.pid)):
+            for client in clients:
+                client.send(request[-1:])
+            prober.send(last)
+        assert prober.reply().status == 200
+        answered = select.select([client.socket for client in clients], [], [], 0)[0]
+        assert {client.reply().status for client in clients} == {400}
+    return len(answered)
+
+
+# The last value is wrong, so the refusal shows when the server has read them all.
+VALUES = [1] * 300_000 + ["x"]
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("models/mirror/infer", document(VALUES)),
+        ("models/mirror/generate", {"IN": VALUES}),
+        ("logging", {"log_info": [[]] * 200_000}),
+    ],
+    ids=["infer", "generate", "logging"],
+)
+def test_a_probe_overtakes_many_bodies_of_json(server, path, value):
+    assert answered_before(server, posted(path, json.dumps(value).encode()), 32) < 32
+
+
+def test_a_small_body_of_json_overtakes_many_large_ones(server):
+    large, small = (json.dumps(document(each)).encode() for each in (VALUES, [1] * 5000))
+    path = "models/mirror/infer"
+    assert answered_before(server, posted(path, large), 32, posted(path, small)) < 32
+
+
+def test_events_of_any_size_keep_their_order(server):
+    sizes = [2, 600_000, 3, 5000, 0, 400_000, 4]
+    text = server.post("/v2/models/sizes/generate_stream", {"IN": sizes}).text
+    events = [json.loads(each.removeprefix("data: ")) for each in text.split("\n\n")[:-1]]
+    assert [each["OUT"] for each in events] == [list(range(size)) for size in sizes]
+
+
+def converter_of(server):
+    assert server.post("/v2/models/mirror/generate", {"IN": [1] * 600_000}).ok
+    children = psutil.Process(server.pid).children()
+    return next(each for each in children if "stubd.protocols.converter" in each.cmdline())
+
+
+def test_a_large_event_is_written_off_the_loop(server):
+    with raw_http(server) as client:
+        with suspended(converter_of(server)):
+            ran = server.statistics("sizes")["inference_count"]
+            client.send(posted("models/sizes/generate_stream", b'{"IN": 600000}'))
+            wait_until(lambda: server.statistics("sizes")["inference_count"] > ran, "the model")
+            assert not select.select([client.socket], [], [], 0)[0]
+        assert client.reply().status == 200
+
+
+@contextmanager
+def without_more_address_space(server, spare):
+    process = psutil.Process(server.pid)
+    before = process.rlimit(resource.RLIMIT_AS)
+    process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + spare, before[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize("way", ["compressed", "json", "generate"])
+def test_a_request_that_runs_out_of_memory_gets_an_error_and_holds_nothing(serve, way):
+    env = {"MALLOC_ARENA_MAX": "1"}  # or each thread has 64 MiB in reserve
+    server = serve({"mirror": MIRROR}, f"--max-bytes-in-flight={LIMIT}", env=env)
+    path, binary = "models/mirror/infer", {"binary_data_output": True}
+    if way == "compressed":
+        keywords = binary_body(os.urandom(24 << 20), parameters=binary)
+        request = posted(path, keywords["data"], keywords["headers"] | {"Accept-Encoding": "gzip"})
+    elif way == "json":
+        request = posted(path, json.dumps(document([0.5] * 200_000, "FP32")).encode())
+    else:
+        request = posted("models/mirror/generate", json.dumps({"IN": [0.5] * 200_000}).encode())
+    # This maps the heap, so the limit is met later, where the request is converted.
+    assert server.post(f"/v2/{path}", **binary_body(bytes(24 << 20), parameters=binary)).ok
+    with raw_http(server) as client:
+        with without_more_address_space(server, 1 << 20):
+            client.send(request)
+            reply = client.reply()
+        assert reply.status == 503, reply.body[:200]
+        assert bytes_in_flight(server, LIMIT) == 0
+        client.send(request)
+        assert client.reply().status == 200
+
+
+def test_json_never_crashes_the_server_wherever_memory_runs_out(serve):
+    server = serve({"mirror": MIRROR}, env={"MALLOC_ARENA_MAX": "1"})
+    assert server.post("/v2/models/mirror/infer", **binary_body(bytes(1 << 20))).status_code == 200
+    for megabytes in range(2, 100, 6):
+        with without_more_address_space(server, megabytes << 20):
+            reply = server.post("/v2/models/mirror/infer", document(["ab"] * 150_000, "BYTES"))
+        assert reply.status_code in (200, 503), reply.text

@@ -14,7 +14,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from stubd.client.tls import Tls
 from stubd.client.values import Tell
 from stubd.diagnostics.servers import find_servers, reachable, server_with_model
-from stubd.embedded.arrays import Result, copy_out
+from stubd.embedded.arrays import Result, as_result
 from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import TensorSpec
@@ -125,7 +125,7 @@ def _answer(message: Message) -> Answer:
             parameters.pop(key, None)
     timings = parameters.pop(TIMINGS, None)
     return Answer(
-        copy_out(tensors),
+        as_result(tensors),
         {each.name: each.datatype for each in response.outputs},
         parameters,
         message.error_message or None,

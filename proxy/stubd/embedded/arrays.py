@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ from stubd.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import TensorSpec
 from stubd.inference.values import Array, as_numbers, as_objects, datatype_for, pack
+from stubd.protocols.slicing import COPIED_BYTES_PER_COST, COPY_STEP_BYTES, Steps
+from stubd_shm.allocator import Allocator
 from stubd_shm.datatypes import BF16, BY_NUMPY
-from stubd_shm.heap import Block
-from stubd_shm.messages import INLINE_BYTES
 from stubd_shm.strings import unpack_strings
 
 _TEXT_KINDS = "OSTU"
+_LENT_BYTES = 256 << 10  # below this, a second copy costs less than waiting for the server's thread
 
 
 class Result(dict[str, Array]):
@@ -35,6 +36,14 @@ class Plain(NamedTuple):
     is_shaped: bool  # it came as an array, so its shape is meant
 
 
+class Lent(NamedTuple):
+    """The caller's own array. The caller waits until the server's thread has copied it."""
+
+    name: str
+    datatype: str
+    array: Array
+
+
 def check_text(text: object) -> None:
     """What cannot be packed would fail later, in a message that other calls share."""
     if not isinstance(text, str):
@@ -42,8 +51,8 @@ def check_text(text: object) -> None:
     text.encode()
 
 
-def copy_in(name: str, value: Any, allocate: Callable[[int], Block]) -> Tensor | Plain:
-    """The one copy of an input. A large one goes straight to where the stub will read it."""
+def take_input(name: str, value: Any) -> Tensor | Plain | Lent:
+    """On the caller's thread, which may be interrupted anywhere and so leaves the heap alone."""
     check_text(name)
     if type(value) is not np.ndarray:
         if isinstance(value, np.generic) or not hasattr(value, "__array__"):
@@ -55,15 +64,45 @@ def copy_in(name: str, value: Any, allocate: Callable[[int], Block]) -> Tensor |
     datatype = BY_NUMPY.get(dtype)
     if datatype is None:
         if not dtype.isnative:
-            return copy_in(name, value.astype(dtype.newbyteorder("=")), allocate)
+            return take_input(name, value.astype(dtype.newbyteorder("=")))
         if dtype.name != "bfloat16":  # from ml_dtypes
             raise ServingError(f"input '{name}' has dtype {dtype}, which no model can take")
         datatype = BF16
-    if value.nbytes <= INLINE_BYTES:
+    if value.nbytes <= _LENT_BYTES:
         return name, datatype.name, value.shape, value.tobytes()
-    block = allocate(value.nbytes)
-    np.copyto(np.ndarray(value.shape, dtype, block.data), value)
-    return name, datatype.name, value.shape, block.data
+    return Lent(name, datatype.name, value)
+
+
+def into_heap(lent: Lent, allocator: Allocator) -> Steps[Tensor]:
+    """The one copy of a large input goes straight to where the stub will read it."""
+    name, datatype, array = lent
+    data = allocator.allocate(array.nbytes).data
+    yield from _copy(np.ndarray(array.shape, array.dtype, data), array)
+    return name, datatype, array.shape, data
+
+
+def out_of_heap(outputs: Sequence[Tensor]) -> Steps[list[Tensor]]:
+    """A view would not do: outputs may share a block, and a forked child would see it reused."""
+    copies: list[Tensor] = []
+    for name, datatype, shape, data in outputs:
+        if type(data) is not bytes:
+            copy = np.empty(len(data), np.uint8)
+            yield from _copy(copy, np.frombuffer(data, np.uint8))
+            data = copy.data
+        copies.append((name, datatype, shape, data))
+    return copies
+
+
+def _copy(target: Array, source: Array) -> Steps[None]:
+    if source.nbytes <= COPY_STEP_BYTES:
+        if source.nbytes > _LENT_BYTES:
+            yield source.nbytes // COPIED_BYTES_PER_COST
+        np.copyto(target, source)
+    elif half := len(source) // 2:
+        yield from _copy(target[:half], source[:half])
+        yield from _copy(target[half:], source[half:])
+    else:
+        yield from _copy(target[0], source[0])
 
 
 def as_declared(plain: Plain, spec: TensorSpec | None) -> Tensor:
@@ -76,13 +115,14 @@ def as_declared(plain: Plain, spec: TensorSpec | None) -> Tensor:
     return name, datatype, shape, pack(f"input '{name}'", datatype, values, types)
 
 
-def copy_out(outputs: Sequence[Tensor]) -> Result:
-    """A view would not do: outputs may share a block, and a forked child would see it reused."""
+def as_result(outputs: Sequence[Tensor]) -> Result:
+    """Data that is writable must be the caller's own, as it is after `out_of_heap`."""
     result = Result()
     for name, datatype, shape, data in outputs:
         if datatype == "BYTES":
             elements = unpack_strings(data)
             result[name] = np.fromiter(elements, object, len(elements)).reshape(shape)
         else:
-            result[name] = as_numbers(datatype, data).reshape(shape).copy()
+            array = as_numbers(datatype, data).reshape(shape)
+            result[name] = array if array.flags.writeable else array.copy()
     return result

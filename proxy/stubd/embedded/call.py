@@ -1,4 +1,9 @@
-"""A request from the program that holds the server. It is made and read on the caller's thread."""
+"""A call from the program that holds the server.
+
+Ctrl-C may stop the caller's thread between any two bytecodes, even in a finalizer. So that thread
+never takes a lock, changes the server's state or holds a block of the heap. It has only a `Call`.
+The request that stands for the call lives and dies on the server's thread.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +14,25 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
-from stubd.embedded.arrays import Plain, Result, as_declared, check_text, copy_in, copy_out
+from stubd.embedded.arrays import (
+    Lent,
+    Plain,
+    Result,
+    as_declared,
+    as_result,
+    check_text,
+    into_heap,
+    out_of_heap,
+    take_input,
+)
 from stubd.embedded.host import Host
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
-from stubd.inference.request import Response
+from stubd.inference.request import Response, Tensor
 from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.slicing import Outbox, Steps
 from stubd_shm.codes import Code
 
 Inputs = Mapping[str, Any]
@@ -37,36 +53,60 @@ class Options(TypedDict, total=False):
 _SENT_AS_PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
-class Call(ClientRequest):
+class Call:
     __slots__ = (
-        "_alarm",
-        "_given",
+        "_copied",
         "_host",
-        "_name",
-        "_seconds",
-        "_version",
         "_waiters",
+        "bytes_read",
+        "given",
+        "has_ended",
+        "id",
+        "is_stream",
+        "name",
+        "outputs",
+        "parameters",
         "responses",
+        "seconds",
+        "version",
+        "version_found",
     )
 
-    def __init__(self, host: Host, name: str, inputs: Inputs, options: Options) -> None:
-        ClientRequest.__init__(self, host.frontend)
+    def __init__(
+        self, host: Host, name: str, inputs: Inputs, options: Options, is_stream: bool = False
+    ) -> None:
         self.responses: SimpleQueue[Response] = SimpleQueue()
-        self._host, self._name, self._version = host, name, ""
-        self._seconds: float | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._host, self.name, self.is_stream = host, name, is_stream
+        self.id = self.version = ""
+        self.outputs: list[str] | None = None
+        self.parameters: dict[str, Any] | None = None
+        self.seconds: float | None = None
+        self.bytes_read = 0  # only the caller's thread writes this
+        self.version_found, self.has_ended = 0, False  # and only the server's thread these
+        self._copied: SimpleQueue[None] | None = None
         self._waiters: deque[asyncio.Future[None]] | None = None
         if not isinstance(name, str) or not hasattr(inputs, "items"):
             raise TypeError("a call takes a model's name, and a dict of its inputs by name")
         if options:
             self._take_options(options)
-        self._given = [copy_in(key, value, host.allocate) for key, value in inputs.items()]
+        self.given = [take_input(key, value) for key, value in inputs.items()]
 
     # On the caller's thread.
 
+    def send(self) -> None:
+        """For a caller that waits for the answer, and so cannot change its arrays meanwhile."""
+        self._host.post(_begin, self._host, self)
+
+    def send_and_wait_for_copies(self) -> None:
+        if Lent in map(type, self.given):
+            self._copied = SimpleQueue()
+        self.send()
+        if self._copied is not None:
+            self._copied.get()
+
     def abandon(self) -> None:
-        if not self.ended:
-            self._host.post_if_open(self.cancel)
+        if not self.has_ended:
+            self._host.post_if_open(_cancel, self._host, self)
 
     async def next_response(self) -> Response:
         if self._waiters is None:
@@ -80,20 +120,18 @@ class Call(ClientRequest):
 
     def result_of(self, response: Response) -> Result:
         if response.error is not None:
-            # One error may fail a whole batch, and raising it writes a traceback into it.
-            raise copy.copy(response.error)
-        assert self.model is not None
-        result = copy_out(response.outputs or ())
+            raise response.error
+        result = as_result(response.outputs or ())
         result.parameters = dict(response.parameters or ())
-        result.version = self.model.version
+        result.version = self.version_found
         return result
 
     def _take_options(self, options: Options) -> None:
         for key in options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unknown option '{key}'; there are {list(Options.__annotations__)}")
-        self._version = str(options.get("version", ""))
+        self.version = str(options.get("version", ""))
         self.id = options.get("request_id", "")
-        self._seconds = seconds = options.get("timeout")
+        self.seconds = seconds = options.get("timeout")
         if seconds is not None and not 0 <= seconds < math.inf:
             raise ValueError(f"timeout must be a number of seconds, 0 or more, not {seconds}")
         outputs = options.get("outputs", ())
@@ -105,38 +143,129 @@ class Call(ClientRequest):
         texts = [each for each in parameters.values() if isinstance(each, str)]
         for text in self.id, *(self.outputs or ()), *parameters, *texts:
             check_text(text)
-        self.take_parameters(parameters)
+        self.parameters = parameters
 
     # On the server's thread.
 
-    def begin(self) -> None:
-        if self._seconds is not None:
-            self._alarm = self._host.loop.call_later(self._seconds, self._time_out)
-        self._start()
+    def return_arrays(self) -> None:
+        if self._copied is not None:
+            self._copied.put(None)
 
-    def deliver(self, response: Response) -> None:
-        if response.final and self._alarm is not None:
-            self._alarm.cancel()
+    def put(self, response: Response) -> None:
         self.responses.put(response)
+        self.has_ended = response.final
         while self._waiters:
             waiter = self._waiters.popleft()
             with suppress(RuntimeError):  # the caller's loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
+
+def _begin(host: Host, call: Call) -> None:
+    try:
+        _CallRequest(host, call).begin()
+    except Exception as error:
+        call.return_arrays()
+        call.put(Response(None, copy.copy(as_serving_error(error))))
+
+
+def _cancel(host: Host, call: Call) -> None:
+    if (request := host.requests.get(call)) is not None:
+        request.cancel()
+
+
+class _CallRequest(ClientRequest):
+    __slots__ = ("_alarm", "_bytes_delivered", "_call", "_given", "_host", "_outbox")
+
+    def __init__(self, host: Host, call: Call) -> None:
+        ClientRequest.__init__(self, host.frontend)
+        self._host, self._call = host, call
+        self._given, call.given = call.given, []
+        self._alarm: asyncio.TimerHandle | None = None
+        self._outbox: Outbox | None = None
+        self._bytes_delivered = 0
+        self.id, self.outputs = call.id, call.outputs
+        if call.parameters:
+            self.take_parameters(call.parameters)
+
+    def begin(self) -> None:
+        host, call = self._host, self._call
+        if call.seconds is not None:
+            self._alarm = host.loop.call_later(call.seconds, self._time_out)
+        host.requests[call] = self
+        if call.is_stream:
+            host.streams.add(self)
+        if Lent in map(type, self._given):
+            self.frontend.converter.slicer.run(self._copy_in(), self.fail, lambda: not self.ended)
+        else:
+            self._start()
+
+    def backlog(self) -> int:
+        """Each thread counts for itself, so this needs no lock."""
+        return self._bytes_delivered - self._call.bytes_read if self._call.is_stream else 0
+
+    def deliver(self, response: Response) -> None:
+        call, outbox = self._call, self._outbox
+        if call.is_stream:
+            self._bytes_delivered += response.size
+        if response.final:
+            self._host.requests.pop(call, None)
+            self._host.streams.discard(self)
+            if self._alarm is not None:
+                self._alarm.cancel()
+        if response.error is not None:
+            # One error may fail a whole batch, and a traceback would bring the server's frames.
+            response = Response(None, copy.copy(response.error), None, response.final)
+        elif self.model is not None:
+            call.version_found = self.model.version
+        for tensor in response.outputs or ():
+            if type(tensor[3]) is not bytes:
+                break
+        else:
+            if outbox is None or not outbox.size:
+                return call.put(response)
+        self._outbox = outbox = outbox or Outbox(self.frontend.converter.slicer)
+        return outbox.add(self._copy_out(response), response.size, self._give_up, lambda: True)
+
+    def _copy_in(self) -> Steps[None]:
+        try:
+            for index, each in enumerate(self._given):
+                if isinstance(each, Lent):
+                    allocator = self.frontend.services.memory.allocator
+                    self._given[index] = yield from into_heap(each, allocator)
+        finally:
+            self._call.return_arrays()
+        self._start()
+
+    def _copy_out(self, response: Response) -> Steps[None]:
+        if response.outputs is not None:
+            outputs = yield from out_of_heap(response.outputs)
+            response = Response(outputs, None, response.parameters, response.final)
+        self._call.put(response)
+
+    def _give_up(self, error: ServingError) -> None:
+        """A response could not be copied. The call ends with this error in its place."""
+        if self.ended:
+            self._call.put(Response(None, copy.copy(error)))
+        else:
+            self.cancel(error)
+
     def _start(self) -> None:
         if self.ended:
             return
+        call = self._call
         try:
-            model = self.frontend.model_to_run(self._name, self._version)
-            if model.decoupled and not isinstance(self, StreamingCall):
+            model = self.frontend.model_to_run(call.name, call.version)
+            if model.decoupled and not call.is_stream:
                 raise ServingError(
-                    f"model '{self._name}' is decoupled, so it may give any number of responses. "
+                    f"model '{call.name}' is decoupled, so it may give any number of responses. "
                     "Use stream().",
                     Code.UNSUPPORTED,
                 )
             specs, given, self._given = model.signature.inputs, self._given, []
             self.inputs = [
-                as_declared(each, specs.get(each.name)) if isinstance(each, Plain) else each
+                as_declared(each, specs.get(each.name))
+                if isinstance(each, Plain)
+                else cast("Tensor", each)
                 for each in given
             ]
             model.infer(self)
@@ -146,31 +275,9 @@ class Call(ClientRequest):
             self.fail(as_serving_error(error))
 
     def _time_out(self) -> None:
-        message = f"model '{self._name}' did not finish within the timeout of {self._seconds:g} s"
+        call = self._call
+        message = f"model '{call.name}' did not finish within the timeout of {call.seconds:g} s"
         self.cancel(ServingError(message, Code.DEADLINE_EXCEEDED))
-
-
-class StreamingCall(Call):
-    """Each thread counts for itself, so the backlog needs no lock."""
-
-    __slots__ = ("_bytes_delivered", "bytes_read")
-
-    def __init__(self, host: Host, name: str, inputs: Inputs, options: Options) -> None:
-        super().__init__(host, name, inputs, options)
-        self._bytes_delivered = self.bytes_read = 0
-
-    def begin(self) -> None:
-        self._host.streams.add(self)
-        super().begin()
-
-    def backlog(self) -> int:
-        return self._bytes_delivered - self.bytes_read
-
-    def deliver(self, response: Response) -> None:
-        self._bytes_delivered += response.size
-        if response.final:
-            self._host.streams.discard(self)
-        super().deliver(response)
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

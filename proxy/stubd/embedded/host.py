@@ -1,4 +1,8 @@
-"""The thread on which an embedded server lives, and the only ways into it from other threads."""
+"""The thread on which an embedded server lives, and the only ways into it from other threads.
+
+Those ways take no lock: Ctrl-C could leave one held. That rules out `threading.Event` and
+`concurrent.futures.Future` too, so a caller waits on a `SimpleQueue`, which is written in C.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,8 @@ import atexit
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import uvloop
@@ -18,11 +22,12 @@ from stubd.inference.request import Request
 from stubd.protocols.frontend import Frontend
 from stubd.runtime import Runtime
 from stubd.settings import Settings
+from stubd.tasks import spawn
 from stubd_shm.codes import Code
-from stubd_shm.heap import Block
 
 _Result = TypeVar("_Result")
 _CLOSED = "the server is closed"
+_Outcome = SimpleQueue[BaseException | None]
 _running: set[Host] = set()
 
 
@@ -31,17 +36,17 @@ class Host:
 
     def __init__(self, settings: Settings) -> None:
         """Returns once the models have loaded."""
-        self.streams: set[Request] = set()  # under way; the loop's thread only
+        # What is under way. Only the loop's thread touches these.
+        self.requests: dict[object, Request] = {}  # by call
+        self.streams: set[Request] = set()
         # Not through asyncio's policy, which is the program's own.
         self.loop = uvloop.new_event_loop()
         self._runtime: Runtime | None = None
         self._told_to_stop = asyncio.Event()
         self._refusal = ""
-        # Held to get in, so that nothing enters a loop that will never turn again. Reentrant,
-        # because the garbage collector may close a stream at any point.
-        self._gate = threading.RLock()
-        self._ended = threading.Event()
-        started: Future[None] = Future()
+        self._has_started = self._has_ended = False
+        self._closers: list[SimpleQueue[None]] = []  # one for each thread that waits in `close`
+        started: _Outcome = SimpleQueue()
         _running.add(self)
         try:
             # A daemon, since `atexit` runs only after every other thread has ended.
@@ -53,47 +58,52 @@ class Host:
             self.loop.close()
             raise
         try:
-            started.result()
+            if (error := started.get()) is not None:
+                raise error
         except BaseException:
             self.close()
             raise
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
         """Has the loop call a function."""
-        with self._gate:
-            self._check_open()
+        self._check_open()
+        try:
             self.loop.call_soon_threadsafe(function, *arguments)
+        finally:
+            self._check_open()  # if it has closed meanwhile, the loop may never turn again
 
-    def post_if_open(self, function: Callable[[], object]) -> None:
+    def post_if_open(self, function: Callable[..., object], *arguments: Any) -> None:
         with suppress(ServingError):
-            self.post(function)
+            self.post(function, *arguments)
 
     def ask(self, operation: Callable[..., Awaitable[_Result]], *arguments: Any) -> _Result:
         """Waits for the loop to run `operation(frontend, *arguments)`."""
+        results: list[_Result] = []
+        outcome: _Outcome = SimpleQueue()
 
-        async def run() -> _Result:
+        async def run() -> None:
             try:
-                return await operation(self.frontend, *arguments)
+                results.append(await operation(self.frontend, *arguments))
+                outcome.put(None)
             except asyncio.CancelledError:
-                raise ServingError(_CLOSED, Code.UNAVAILABLE) from None
+                outcome.put(ServingError(_CLOSED, Code.UNAVAILABLE))
+            except Exception as error:
+                outcome.put(error)
 
-        with self._gate:
-            self._check_open()
-            answer = asyncio.run_coroutine_threadsafe(run(), self.loop)
-        return answer.result()
-
-    def allocate(self, size: int) -> Block:
-        with self._gate:  # the heap's descriptor must not close meanwhile
-            self._check_open()
-            return self.frontend.services.memory.allocator.allocate(size)
+        self.post(lambda: spawn(run()))
+        if (error := outcome.get()) is not None:
+            raise error
+        return results[0]
 
     def begin_closing(self) -> None:
         self.post_if_open(self._told_to_stop.set)
 
     def close(self) -> None:
         self.begin_closing()
+        self._closers.append(ended := SimpleQueue[None]())
         try:
-            self._ended.wait()
+            if not self._has_ended:
+                ended.get()
         except KeyboardInterrupt:
             if self._runtime is not None:
                 with suppress(RuntimeError):  # the loop has just closed
@@ -102,31 +112,33 @@ class Host:
 
     def disown(self) -> None:
         """In a forked child, which has the server's memory but not its thread."""
-        self._gate, self._ended = threading.RLock(), threading.Event()
         self._refusal = "the server belongs to the parent process; start another after the fork"
-        self._ended.set()
+        self._has_ended = True
 
     def _check_open(self) -> None:
         if self._refusal:
             raise ServingError(self._refusal, Code.UNAVAILABLE)
 
-    def _live(self, settings: Settings, started: Future[None]) -> None:
+    def _live(self, settings: Settings, started: _Outcome) -> None:
         loop = self.loop
         try:
             loop.run_until_complete(self._serve(settings, started))
         except BaseException as error:
-            if started.done():
+            if self._has_started:
                 raise
-            started.set_exception(error)
+            started.put(error)
         finally:
             loop.run_until_complete(self._end_tasks())
             loop.close()
             _running.discard(self)
-            self._ended.set()
+            self._has_ended = True
+            for closer in self._closers:
+                closer.put(None)
 
-    async def _serve(self, settings: Settings, started: Future[None]) -> None:
+    async def _serve(self, settings: Settings, started: _Outcome) -> None:
         runtime = self._runtime = Runtime(settings)
         self.frontend = Frontend(runtime.services)
+        slicer = self.frontend.converter.slicer
         starting = asyncio.ensure_future(runtime.start())
         stopping = asyncio.ensure_future(self._told_to_stop.wait())
         try:
@@ -134,19 +146,21 @@ class Host:
             if starting.done():
                 if not starting.result() and settings.exit_on_error:
                     raise _why_not_loaded(runtime, settings)
-                started.set_result(None)
+                self._has_started = True
+                started.put(None)
                 await stopping
         finally:
             starting.cancel()
             await self._shut_gate()
+            await slicer.drain()  # inputs that are being copied
             # Nobody may be reading these, and then they would never drain.
             for stream in list(self.streams):
                 stream.cancel(ServingError(_CLOSED, Code.UNAVAILABLE))
             await runtime.stop()
+            await slicer.drain()  # and outputs
 
     async def _shut_gate(self) -> None:
-        with self._gate:
-            self._refusal = _CLOSED
+        self._refusal = _CLOSED
         for _ in range(2):  # what was posted runs, and then the tasks that it made begin
             await asyncio.sleep(0)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from stubd.embedded.arrays import Result
-from stubd.embedded.call import Call, Inputs, Options, StreamingCall
+from stubd.embedded.call import Call, Inputs, Options
 from stubd.embedded.host import Host
 from stubd.embedded.options import settings_for
 from stubd.embedded.stream import Stream
@@ -39,7 +39,7 @@ class Server:
         """Inputs are arrays, or lists, numbers and text that fit the model's signature."""
         call = Call(self._host, model, inputs, options)
         try:
-            self._host.post(call.begin)
+            call.send()
             response = call.responses.get()
         except BaseException:  # such as Ctrl-C
             call.abandon()
@@ -50,7 +50,7 @@ class Server:
         """As `infer`. Cancelling the task cancels the request."""
         call = Call(self._host, model, inputs, options)
         try:
-            self._host.post(call.begin)
+            call.send_and_wait_for_copies()
             response = await call.next_response()
         except BaseException:
             call.abandon()
@@ -59,9 +59,13 @@ class Server:
 
     def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Stream:
         """Sends the request now, and gives its responses to `for` or `async for`."""
-        call = StreamingCall(self._host, model, inputs, options)
+        call = Call(self._host, model, inputs, options, is_stream=True)
         stream = Stream(call, self)
-        self._host.post(call.begin)
+        try:
+            call.send_and_wait_for_copies()
+        except BaseException:
+            call.abandon()
+            raise
         return stream
 
     def load(self, model: str, config: Mapping[str, Any] | None = None) -> None:

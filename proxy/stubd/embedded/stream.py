@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stubd.embedded.arrays import Result
-from stubd.embedded.call import StreamingCall
+from stubd.embedded.call import Call
 from stubd.inference.request import Response
 
 _END = Response(None)
@@ -16,7 +16,7 @@ class Stream:
     the reader.
     """
 
-    def __init__(self, call: StreamingCall, server: object) -> None:
+    def __init__(self, call: Call, server: object) -> None:
         self._call = call
         self._server = server  # which would close if nothing referred to it
         self._is_closed = False
@@ -25,7 +25,7 @@ class Stream:
         return self
 
     def __next__(self) -> Result:
-        while not self._is_closed:
+        while not self._is_over():
             if (result := self._read(self._call.responses.get())) is not None:
                 return result
         raise StopIteration
@@ -34,7 +34,7 @@ class Stream:
         return self
 
     async def __anext__(self) -> Result:
-        while not self._is_closed:
+        while not self._is_over():
             if (result := self._read(await self._call.next_response())) is not None:
                 return result
         raise StopAsyncIteration
@@ -52,6 +52,10 @@ class Stream:
 
     def __del__(self) -> None:
         self.close()
+
+    def _is_over(self) -> bool:
+        """Ctrl-C may have come just as the final response was being read."""
+        return self._is_closed or (self._call.has_ended and self._call.responses.empty())
 
     def _read(self, response: Response) -> Result | None:
         call, was_closed = self._call, self._is_closed

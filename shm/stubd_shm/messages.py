@@ -53,7 +53,7 @@ SKIPPED = 24  # key of a batch that the proxy had recalled
 RESPONSE = 25  # the fields of a response
 NEED_CREDIT = 26  # request key
 RELEASE = 27  # address of a tensor that the proxy lent
-LOG = 28  # level, text
+LOGGED = 28  # a record is in the stdout pipe: log it before any response that follows
 ASK = 29  # question key, method, arguments
 TELL = 30  # method, arguments
 # call key, model, version, id, tensors, outputs, extras, decoupled, preferred device or None,

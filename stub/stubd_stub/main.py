@@ -12,6 +12,7 @@ from stubd_shm.heap import Heap
 from stubd_shm.launch import Launch
 from stubd_shm.malloc import keep_freed_memory
 from stubd_stub import process
+from stubd_stub.api.logger import log_to_stdout_pipe
 from stubd_stub.connection import Connection
 from stubd_stub.context import context
 from stubd_stub.debugger import handle_breakpoints
@@ -29,6 +30,7 @@ def main(launch: Launch) -> None:
     for stream in sys.stdout, sys.stderr:
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    log_to_stdout_pipe()
     sys.argv = [""]
     keep_freed_memory()
     handle_breakpoints(launch.name)

@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 import orjson
 
-from stubd.cli.common import silence
 from stubd.cli.screen import Screen, text
 from stubd.diagnostics.servers import reachable
 from stubd.inference.model import Model
+from stubd.log import write_to_stdout
 from stubd.repository.index import index_rows
 from stubd.runtime import Runtime
 from stubd.settings import Settings
@@ -45,10 +45,7 @@ def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None
         screen.line()
         screen.verbatim(_curl_line(urls["http"], list(runtime.repository.models()), settings))
     screen.line()
-    try:
-        screen.show()
-    except OSError:  # nobody reads it, or its disk is full: no reason not to serve
-        silence(1)
+    write_to_stdout(screen.render())
 
 
 def _workers(model: Model | None) -> tuple[str, str]:

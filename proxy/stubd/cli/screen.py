@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -88,10 +89,15 @@ class Screen:
                 self._flow([_labelled(name, cell) for name, cell in rest if cell])
 
     def show(self) -> None:
-        with self.console.capture() as captured:
-            self.console.print(self.take(), soft_wrap=True)
-        sys.stdout.write(captured.get())
+        sys.stdout.write(self.render())
         sys.stdout.flush()
+
+    def render(self) -> str:
+        """Without touching stdout, which `Console.capture` does."""
+        page = io.StringIO()
+        console = Console(file=page, force_terminal=self.console.is_terminal, highlight=False)
+        console.print(self.take(), soft_wrap=True)
+        return page.getvalue()
 
     def take(self) -> Text:
         lines, self.lines = self.lines, []

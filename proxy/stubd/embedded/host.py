@@ -19,6 +19,7 @@ import uvloop
 
 from stubd.errors import ServingError
 from stubd.inference.request import Request
+from stubd.log import backlog, call_handlers_in_background
 from stubd.protocols.frontend import Frontend
 from stubd.runtime import Runtime
 from stubd.settings import Settings
@@ -47,6 +48,7 @@ class Host:
         self._has_started = self._has_ended = False
         self._closers: list[SimpleQueue[None]] = []  # one for each thread that waits in `close`
         started: _Outcome = SimpleQueue()
+        call_handlers_in_background()
         _running.add(self)
         try:
             # A daemon, since `atexit` runs only after every other thread has ended.
@@ -130,6 +132,7 @@ class Host:
         finally:
             loop.run_until_complete(self._end_tasks())
             loop.close()
+            backlog.flush()
             _running.discard(self)
             self._has_ended = True
             for closer in self._closers:

@@ -44,7 +44,7 @@ class Guest:
             "cuda_is_poisoned": self._on_poisoned,
         }
         link.handlers |= {
-            messages.LOG: lambda message: stub.process.output.record(message[1], message[2]),
+            messages.LOGGED: lambda _: stub.process.output.read(),
             messages.TELL: lambda message: self._methods[message[1]](*message[2]),
             messages.ASK: lambda message: spawn(self._answer(message)),
         }
@@ -113,7 +113,7 @@ class Workers:
     def _see_off(self, presence: socket.socket, link: Link, guest: Guest) -> None:
         self._services.loop.remove_reader(presence.fileno())
         presence.close()
-        link.receive()  # its last log lines and metric updates
+        link.receive()  # its last metric updates
         guest.calls.close()
         link.close()
         self.guests.remove(guest)

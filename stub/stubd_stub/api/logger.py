@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+import os
+import select
 import sys
+import threading
 from typing import Final, TypeAlias
 
-from stubd_shm import messages
+from stubd_shm import log_records, messages
 from stubd_stub.api.errors import text_argument
 from stubd_stub.context import context
 
@@ -19,6 +22,27 @@ class LogLevel(enum.Enum):
 
 
 _Level: TypeAlias = LogLevel
+_pipe = -1
+_secret = b""
+
+
+def log_to_stdout_pipe() -> None:
+    """Call it in a new stub, before any of the model's code runs."""
+    global _pipe, _secret
+    _pipe = os.dup(1)  # the model may redirect its stdout, to silence a library
+    _secret = os.urandom(12).hex().encode()
+    _write(log_records.ANNOUNCEMENT + _secret + b"\n")
+
+
+def _write(piece: bytes) -> None:
+    while True:
+        try:
+            os.write(_pipe, piece)
+            return
+        except BlockingIOError:  # the model, or a program that it ran, has set O_NONBLOCK
+            poller = select.poll()
+            poller.register(_pipe, select.POLLOUT)
+            poller.poll()
 
 
 class Logger:
@@ -39,8 +63,11 @@ class Logger:
             return
         if context.connect is None:
             print(text, file=sys.stderr)
-        else:
-            context.connect().link.send((messages.LOG, level.value, text))
+            return
+        for piece in log_records.pieces(_secret, threading.get_native_id(), level.value, text):
+            _write(piece)
+        if not context.forked:
+            context.connect().link.send((messages.LOGGED,))
 
     @staticmethod
     def log_info(message: str) -> None:

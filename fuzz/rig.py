@@ -42,7 +42,7 @@ class _Transport(asyncio.Transport):
     def __init__(self) -> None:
         super().__init__()
         self.written = bytearray()
-        self.is_closed = False
+        self.is_closed = self.is_paused = False
 
     def write(self, data: Any) -> None:
         self.written += data
@@ -50,13 +50,16 @@ class _Transport(asyncio.Transport):
     def get_write_buffer_size(self) -> int:
         return 0
 
-    def can_write_eof(self) -> bool:
-        return False
+    def pause_reading(self) -> None:
+        self.is_paused = True
+
+    def resume_reading(self) -> None:
+        self.is_paused = False
 
     def close(self) -> None:
         self.is_closed = True
 
-    abort = close
+    abort = write_eof = close
 
 
 class Rig(logging.Handler):
@@ -107,7 +110,13 @@ class Rig(logging.Handler):
                 size = min(len(buffer), len(data))
                 buffer[:size], data = data[:size], data[size:]
                 connection.buffer_updated(size)
+                while transport.is_paused and not transport.is_closed:
+                    await asyncio.sleep(0)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        while self.frontend.turns.is_behind():
+            await asyncio.sleep(0)
         for _ in range(_TURNS_TO_SETTLE):
             await asyncio.sleep(0)
         connection.connection_lost(None)
+        while self.frontend.turns.is_behind():
+            await asyncio.sleep(0)

@@ -85,7 +85,8 @@ def http2(rig: Rig, data: bytes) -> bool:
 
 def _call(method: str, body: bytes, stream: int = 1) -> bytes:
     path = f"/inference.GRPCInferenceService/{method}"
-    block = hpack.Encoder().encode([(":path", path), ("grpc-encoding", "deflate")], huffman=False)
+    fields = {":method": "POST", ":path": path, "content-type": "application/grpc"}
+    block = hpack.Encoder().encode(fields | {"grpc-encoding": "deflate"}, huffman=False)
     headers = frame(frames.HEADERS, frames.END_HEADERS, stream, block)
     return headers + frame(frames.DATA, frames.END_STREAM, stream, body)
 

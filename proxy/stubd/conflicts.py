@@ -49,6 +49,20 @@ def conflicts(settings: Settings) -> Iterator[str]:
         yield from _missing_tls_files(settings, protocol)
 
 
+def unguarded_apis(settings: Settings) -> Iterator[str]:
+    """A warning for each protocol that leaves open what the other restricts."""
+    if not (settings.allow_http and settings.allow_grpc):
+        return
+    http = "HTTP", "http_restricted_api", "allow_http"
+    grpc = "gRPC", "grpc_restricted_protocol", "allow_grpc"
+    for (guarded, keys, _), (name, own_keys, switch) in (http, grpc), (grpc, http):
+        if apis := ",".join(sorted(getattr(settings, keys).keys() - getattr(settings, own_keys))):
+            yield (
+                f"{name} is open to every client for what {guarded} restricts: {apis}. Close it "
+                f"with {flag_for(own_keys)}={apis}:HEADER=VALUE or {flag_for(switch)}=false."
+            )
+
+
 def _port_conflicts(settings: Settings) -> Iterator[str]:
     taken: dict[tuple[str, int], str] = {}
     for service in ("http", "grpc", "metrics"):

@@ -5,14 +5,12 @@ from __future__ import annotations
 import resource
 
 from stubd.diagnostics.service import Diagnostics
-from stubd.errors import ServingError
-from stubd.protocols.frontend import Frontend
+from stubd.protocols.frontend import Frontend, shutting_down
 from stubd.protocols.listeners import Listeners
 from stubd.repository.repository import Repository
 from stubd.services import Services
 from stubd.settings import Settings
 from stubd.supervision.stub_model import StubModel
-from stubd_shm.codes import Code
 
 
 class Runtime:
@@ -26,15 +24,26 @@ class Runtime:
         self._diagnostics = Diagnostics(self.services, self.listeners.urls)
 
     async def start(self) -> bool:
-        """Listens first, so that probes are answered while models load. Says if all loaded."""
+        """Loads the models, and says if all loaded.
+
+        It listens first, so that probes are answered meanwhile. A port that is shared comes last,
+        since until then the other servers on it can serve its clients better.
+        """
         await self._diagnostics.open()
         await self.listeners.open()
-        return await self.repository.start()
+        all_loaded = await self.repository.start()
+        if all_loaded or not self.services.settings.exit_on_error:
+            await self.listeners.join_shared_ports()
+        return all_loaded
 
     async def stop(self) -> None:
-        """Refuses new requests, finishes those under way, and runs every `finalize`."""
+        """Turns new clients away, finishes the requests under way, and runs every `finalize`."""
         try:
             await self._diagnostics.stop_restarting()
+            self.repository.stopping = True
+            if not await self.listeners.drain():
+                for model in self.repository.all_models():
+                    model.abort(shutting_down())
             await self.repository.stop()
             await self.listeners.close()
         finally:
@@ -44,9 +53,8 @@ class Runtime:
     def kill(self) -> None:
         """Cuts a `stop` short: nothing drains and no `finalize` runs."""
         self.services.settings.exit_timeout_secs = 0
-        error = ServingError("the server is shutting down", Code.UNAVAILABLE)
         for model in self.repository.all_models():
-            model.abort(error)
+            model.abort(shutting_down())
             for stub in model.stubs if isinstance(model, StubModel) else ():
                 stub.discard()
 

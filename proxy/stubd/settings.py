@@ -138,6 +138,12 @@ class _Grpc:
     grpc_address: Annotated[str, "the address to listen on, if not that of --host"] = ""
     grpc_port: Annotated[int, "the port; 0 is any free one"] = 8001
     reuse_grpc_port: Annotated[bool, "share the port with other servers"] = False
+    grpc_max_connection_age: Annotated[
+        int, "milliseconds after which a client is asked to connect anew; 0 is off"
+    ] = 0
+    grpc_max_connection_age_grace: Annotated[
+        int, "milliseconds that its open calls may then take; 0 is no limit"
+    ] = 0
     grpc_header_forward_pattern: Annotated[str, "headers that match become parameters"] = ""
     grpc_restricted_protocol: Annotated[
         dict[str, ApiKey], "APIs that need the header triton-grpc-protocol-HEADER"

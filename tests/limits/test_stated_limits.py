@@ -93,7 +93,7 @@ def test_a_connection_that_would_take_the_last_descriptors_is_told_so(serve):
     with ExitStack() as stack:
         for _ in range(128):
             client = stack.enter_context(raw_http(server))
-            client.send(http_request(document()))
+            client.send(http_request(document()) + b"POST")  # so that it is not idle
             if (reply := client.reply()).status != 200:
                 break
         assert reply.status == 503

@@ -45,4 +45,4 @@ def test_restricted_apis_need_their_key(shell, text):
 @runs(PAGE, text="--unix-socket")
 def test_curl_reaches_the_unix_socket(shell, text):
     shell.run("stubd serve models --http-unix-socket=socket")
-    assert shell.run(text, {"PATH": "socket --write-out '%{http_code}'"}) == "200"
+    assert shell.run(text, {"PATH": "socket --write-out '%{http_code}'"}).endswith("200")

@@ -16,6 +16,7 @@ import os
 import signal
 
 from stubd.cli.serve_flags import add_serve_flags, settings_from
+from stubd.conflicts import unguarded_apis
 from stubd.errors import ServingError
 from stubd.settings import Settings
 from stubd_shm.malloc import keep_freed_memory
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ServingError(f"cannot open --log-file {error.filename}: {error.strerror}") from None
     for line in ignored:
         log.info(line)
+    for line in unguarded_apis(settings):
+        log.warning(line)
     return uvloop.run(_serve(settings))
 
 

@@ -37,10 +37,10 @@ _IGNORED_BY_REASON = {
         buffer_manager_thread_count""",
     "stubd leaves the use of devices to each model": """
         min_supported_compute_capability enable_peer_access model_load_gpu_limit host_policy""",
-    "stubd keeps a connection for as long as its client does": """
+    "stubd uses TCP keep-alive, and accepts any number of pings": """
         grpc_keepalive_time grpc_keepalive_timeout grpc_keepalive_permit_without_calls
         grpc_http2_max_pings_without_data grpc_http2_min_recv_ping_interval_without_data
-        grpc_http2_max_ping_strikes grpc_max_connection_age grpc_max_connection_age_grace""",
+        grpc_http2_max_ping_strikes""",
     "stubd loads no shared libraries": "cache_directory repoagent_directory",
     "stubd has no SageMaker or Vertex AI front end": """
         allow_sagemaker sagemaker_port sagemaker_safe_port_range sagemaker_thread_count

@@ -6,35 +6,26 @@ import asyncio
 import hmac
 import math
 import re
-import resource
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from email.utils import formatdate
 
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.model import Model
 from stubd.inference.request import Parameters
+from stubd.protocols.admission import Admission
 from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
 from stubd.protocols.precedents import Precedents
 from stubd.protocols.regions import Regions
+from stubd.protocols.turns import Turns
 from stubd.services import Services
 from stubd.settings import ApiKey
 from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60
 TENSOR_ALIGNMENT = 64
-_SPARE_DESCRIPTORS = 32  # for refusals, and for a stub that has to be replaced
-
-
-class Connection(Protocol):
-    def look(self) -> None:
-        """Called once a second, to give up on a peer that has stalled."""
-
-    def wind_down(self) -> None:
-        """Closes once nothing is under way."""
-
-    def abort(self) -> None: ...
+REQUEST_OVERHEAD_BYTES = 1 << 10  # what a request's objects take, beside its data
 
 
 class Frontend:
@@ -45,28 +36,34 @@ class Frontend:
         self.regions = Regions(services)
         self.http_precedents, self.grpc_precedents = Precedents(), Precedents()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
-        self.connections: set[Connection] = set()
+        self.admission = Admission(self.settings)
+        self.turns = Turns(services.loop)
+        self.date_field = _date_field()
+        self.is_draining = False  # the server is stopping, but serves the clients that it has
+        self.patience: float | None = None  # once it is stopping: see `Connection.wind_down`
+        self.told_to_stop = asyncio.Event()
         self.budget = services.budget
         self._inflating = asyncio.Semaphore(2)
         # Every read is copied out or parsed before the next, so one buffer serves all sockets.
         self.read_buffer = memoryview(bytearray(256 << 10))
 
-    def admit(self, connection: Connection, transport: asyncio.BaseTransport) -> str | None:
-        """Gives the reason, if the connection is to be refused."""
-        self.connections.add(connection)
-        if len(self.connections) > (most := self.settings.max_connections):
-            return f"the server has {most} connections (--max-connections)"
-        # The kernel gives out the lowest free number, so a high one means that few are left.
-        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        socket = transport.get_extra_info("socket")
-        if socket is not None and socket.fileno() >= most - _SPARE_DESCRIPTORS:
-            return f"the server is near its limit of {most} file descriptors (ulimit -n)"
-        return None
+    def tick(self) -> None:
+        """Called once a second."""
+        self.date_field = _date_field()
+        if connections := self.admission.everyone():
+            self.turns.for_each(connections, lambda each: each.look())
+            self.admission.count_descriptors()  # models may have taken the spare ones
+            self.admission.make_room()
+
+    def begin_drain(self, patience: float) -> None:
+        self.is_draining, self.patience = True, patience
+        self.told_to_stop.set()
+        self.turns.for_each(self.admission.admitted, lambda each: each.wind_down(patience))
 
     def model_to_run(self, name: str, version: str) -> Model:
-        if self.repository.stopping:
-            raise ServingError("the server is shutting down", Code.UNAVAILABLE)
-        # Answers count too, and cannot be refused: small requests must not pile up more of them.
+        if self.repository.stopping and not self.is_draining:
+            raise shutting_down()
+        # Small requests and answers are counted unchecked. This is where they meet the limit.
         if self.budget.used > self.budget.limit:
             self.budget.check_room(0)
         return self.repository.find(name, version)
@@ -102,6 +99,14 @@ class Frontend:
             return self.services.memory.allocator.allocate(padding + size).data[padding:]
         except MemoryError as error:
             raise ServingError(str(error), Code.OVERLOADED) from None
+
+
+def shutting_down() -> ServingError:
+    return ServingError("the server is shutting down", Code.UNAVAILABLE)
+
+
+def _date_field() -> bytes:
+    return f"Date: {formatdate(usegmt=True)}\r\n".encode()
 
 
 def check_key(key: ApiKey | None, headers: Mapping[bytes, bytes], prefix: str = "") -> None:

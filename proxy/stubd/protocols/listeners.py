@@ -1,145 +1,229 @@
-"""The listening sockets, and the connections' common clock."""
+"""The server's ports, from their opening to the drain at exit, and the connections' clock."""
 
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import socket
-import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from stubd.errors import ServingError
 from stubd.log import log
-from stubd.protocols.frontend import Frontend
+from stubd.protocols import sockets
+from stubd.protocols.connection import Connection
+from stubd.protocols.frontend import Frontend, shutting_down
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
 from stubd.protocols.http.connection import HttpConnection, Router
+from stubd.protocols.tls import TlsLayer, tls_context
+from stubd.tasks import spawn
 
 _BACKLOG = 4096
-_SECONDS_TO_FLUSH = 2.0
-# A peer that has vanished is noticed in two minutes. The kernel's default is over two hours.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
+_SECONDS_TO_FLUSH = 1.0
+_POLL_SECONDS = 0.005
+_RETRY_SECONDS = 0.25
+# How long a stopping server waits for another request on an idle connection. Where another server
+# has the same port, no request need fail, so the wait is worth more.
+_PATIENCE_SECONDS, _SHARED_PATIENCE_SECONDS = 0.5, 5.0
+_ALPN = {"http": "http/1.1", "grpc": "h2"}
 
 Factory = Callable[[], asyncio.BaseProtocol]
+
+
+@dataclass
+class _Port:
+    name: str
+    socket: socket.socket
+    factory: Factory
+    url: str
+    is_shared: bool = False
+    server: asyncio.Server | None = None  # once it listens
 
 
 class Listeners:
     def __init__(self, frontend: Frontend) -> None:
         self.urls: dict[str, str] = {}  # by protocol
         self._frontend = frontend
+        self._settings = settings = frontend.settings
         self._loop = frontend.services.loop
-        self._servers: list[asyncio.Server] = []
-        self._unix_socket: Path | None = None
+        self._router = Router(routes.find_api_route)
+        self._ports: list[_Port] = []
+        self._shares_http = settings.allow_http and settings.reuse_http_port
+        self._shares_any = self._shares_http or (settings.allow_grpc and settings.reuse_grpc_port)
+        self._unix_socket: tuple[Path, int] | None = None  # and its inode
+        self._metrics_retry: asyncio.Task[None] | None = None
         self._clock = self._loop.call_later(1, self._tick)
 
-    async def open(self) -> None:
-        frontend, settings = self._frontend, self._frontend.settings
-        if settings.allow_http:
-            api = partial(HttpConnection, frontend, Router(routes.find_api_route))
-            await self._listen("http", api, settings.reuse_http_port, self._tls("http", "http/1.1"))
-            if settings.http_unix_socket is not None:
-                await self._listen_unix(api, settings.http_unix_socket)
-        if settings.allow_grpc:
-            rpc = partial(GrpcConnection, frontend)
-            await self._listen("grpc", rpc, settings.reuse_grpc_port, self._tls("grpc", "h2"))
-        if settings.allow_metrics:
-            metrics = partial(HttpConnection, frontend, Router(routes.find_metrics_route))
-            await self._listen("metrics", metrics, False, None)
+    # Opening.
 
-        for name, url in self.urls.items():
-            log.info(f"listening for {name} on {url}")
+    async def open(self) -> None:
+        """Takes every port, and listens on those that no other server may share."""
+        settings = self._settings
+        if settings.allow_http:
+            await self._open_port("http", self._connect_http, shared=settings.reuse_http_port)
+            if not self._shares_http:
+                await self._open_unix_socket()
+        if settings.allow_grpc:
+            connect = partial(GrpcConnection, self._frontend)
+            await self._open_port("grpc", connect, shared=settings.reuse_grpc_port)
+        if settings.allow_metrics and not await self._open_metrics():
+            log.warning(
+                f"port {settings.metrics_port} is in use, so metrics are not served until it is "
+                "free. Servers that run side by side each need their own --metrics-port."
+            )
+            self._metrics_retry = spawn(self._open_metrics_later())
+
+    async def join_shared_ports(self) -> None:
+        """From here on, the kernel gives this server its share of the clients."""
+        for port in self._ports:
+            if port.is_shared:
+                await self._listen(port)
+        if self._shares_http:
+            await self._open_unix_socket()
+
+    def _connect_http(self) -> Connection:
+        return HttpConnection(self._frontend, self._router)
+
+    async def _open_port(
+        self, name: str, connect: Callable[[], Connection], *, shared: bool = False
+    ) -> None:
+        host = getattr(self._settings, f"{name}_address").strip("[]")
+        number = getattr(self._settings, f"{name}_port")
+        tls = tls_context(self._settings, name, _ALPN[name]) if name in _ALPN else None
+        try:
+            listener = sockets.bind_port(host, number, shared=shared)
+        except OSError as error:
+            raise _cannot_listen(name, f"{host}:{number}", error) from error
+        scheme = "" if name == "grpc" else "https://" if tls else "http://"
+        url = f"{scheme}{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        factory: Factory = partial(TlsLayer, tls, connect) if tls else connect
+        self._ports.append(port := _Port(name, listener, factory, url, shared))
+        if not shared:
+            await self._listen(port)
+
+    async def _listen(self, port: _Port) -> None:
+        try:
+            port.socket.listen(_BACKLOG)
+        except OSError as error:
+            raise _cannot_listen(port.name, port.url, error) from error
+        is_unix = port.socket.family == socket.AF_UNIX
+        create = self._loop.create_unix_server if is_unix else self._loop.create_server
+        port.server = await create(port.factory, sock=port.socket, backlog=_BACKLOG)
+        self.urls[port.name] = port.url
+        log.info(f"listening for {port.name} on {port.url}")
+
+    async def _open_unix_socket(self) -> None:
+        if (path := self._settings.http_unix_socket) is None:
+            return
+        try:
+            listener = sockets.listen_at_path(path, take_over=self._shares_http)
+        except OSError as error:
+            raise ServingError(f"cannot listen on {path}: {error.strerror or error}") from None
+        self._unix_socket = path, path.stat().st_ino
+        port = _Port("http (unix)", listener, self._connect_http, str(path), self._shares_http)
+        self._ports.append(port)
+        await self._listen(port)
+
+    async def _open_metrics(self) -> bool:
+        """The port is never shared, since scrapes would mix the counters of two servers.
+
+        False means that the server which this one is to replace may still have it.
+        """
+        connect = partial(HttpConnection, self._frontend, Router(routes.find_metrics_route))
+        try:
+            await self._open_port("metrics", connect)
+        except ServingError as error:
+            if self._shares_any and getattr(error.__cause__, "errno", 0) == errno.EADDRINUSE:
+                return False
+            raise
+        return True
+
+    async def _open_metrics_later(self) -> None:
+        while not await self._open_metrics():
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    # Closing.
+
+    async def drain(self) -> bool:
+        """Serves the clients that have connected until they leave. Says if they left in time.
+
+        An HTTP port that is not shared stays open for probes, and refuses inference.
+        """
+        frontend, began = self._frontend, self._loop.time()
+        if self._metrics_retry is not None:
+            self._metrics_retry.cancel()
+        frontend.begin_drain(_SHARED_PATIENCE_SECONDS if self._shares_any else _PATIENCE_SECONDS)
+        if not self._shares_http:
+            self._router = Router(routes.find_route_while_stopping)
+        await asyncio.gather(*map(self._give_up, filter(self._closes_first, self._ports)))
+        await asyncio.sleep(0)  # a connection is made one turn after it is accepted
+        try:
+            # A second Ctrl-C sets the timeout to 0.
+            return await self._wait_for_clients(lambda: began + self._settings.exit_timeout_secs)
+        finally:
+            frontend.is_draining = False
 
     async def close(self) -> None:
-        """Lets each connection send what it still has."""
+        """Tells the clients that are left, and gives them a moment to read it."""
+        frontend = self._frontend
         self._clock.cancel()
-        for server in self._servers:
-            server.close()
-        if self._unix_socket is not None:
-            self._unix_socket.unlink(missing_ok=True)
-        connections = self._frontend.connections
-        for connection in list(connections):
-            connection.wind_down()
+        for port in self._ports:
+            self._close_port(port)
+        for connection in frontend.admission.everyone():
+            connection.end_requests(shutting_down())
+            connection.close_if_idle()
         deadline = self._loop.time() + _SECONDS_TO_FLUSH
-        while connections and self._loop.time() < deadline:
-            await asyncio.sleep(0.005)
-        for connection in list(connections):
+        await self._wait_for_clients(lambda: deadline)
+        for connection in frontend.admission.everyone():
             connection.abort()
-        self._frontend.converter.stop()
+        frontend.converter.stop()
 
-    async def _listen(
-        self, name: str, factory: Factory, reuse: bool, tls: ssl.SSLContext | None
-    ) -> None:
-        settings = self._frontend.settings
-        host, port = (
-            getattr(settings, f"{name}_address").strip("[]"),
-            getattr(settings, f"{name}_port"),
-        )
-        try:
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            listener = socket.create_server(
-                address[:2], family=family, reuse_port=reuse, dualstack_ipv6=host == "::"
-            )
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ServingError(
-                f"cannot listen on {host}:{port}: {reason}. Choose another with --{name}-port or "
-                f"--{name}-address."
-            ) from None
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # connections inherit these
-        for option, value in _KEEPALIVE.items():
-            listener.setsockopt(socket.IPPROTO_TCP, option, value)
-        self._servers.append(
-            await self._loop.create_server(factory, sock=listener, backlog=_BACKLOG, ssl=tls)
-        )
-        scheme = "" if name == "grpc" else "https://" if tls else "http://"
-        self.urls[name] = (
-            f"{scheme}{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        )
+    def _closes_first(self, port: _Port) -> bool:
+        is_wanted = port.name == "metrics" and self._shares_any  # by the next server
+        return port.is_shared or port.name == "grpc" or is_wanted
 
-    async def _listen_unix(self, factory: Factory, path: Path) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        try:
-            with socket.socket(socket.AF_UNIX) as probe, suppress(FileNotFoundError):
-                try:
-                    probe.connect(str(path))
-                except ConnectionRefusedError:
-                    if path.is_socket():
-                        path.unlink()  # left by a server that was killed
-            os.fchmod(listener.fileno(), 0o660)  # the file takes this mode, less the umask
-            listener.bind(str(path))
-        except OSError as error:
-            listener.close()
-            raise ServingError(f"cannot listen on {path}: {error.strerror or error}") from None
-        self._unix_socket = path
-        self._servers.append(
-            await self._loop.create_unix_server(factory, sock=listener, backlog=_BACKLOG)
-        )
-        self.urls["http (unix)"] = str(path)
+    async def _give_up(self, port: _Port) -> None:
+        """Stops listening, and serves the clients that the kernel had already let in."""
+        is_shared_tcp = port.is_shared and port.socket.family != socket.AF_UNIX
+        if is_shared_tcp and port.server and (seconds := sockets.stop_handshakes(port.socket)):
+            await asyncio.sleep(seconds)
+        clients = list(sockets.waiting_clients(port.socket, _BACKLOG))
+        self._close_port(port)
+        for client in clients:
+            with suppress(OSError):  # the client has gone
+                await self._loop.connect_accepted_socket(port.factory, client)
 
-    def _tls(self, name: str, protocol: str) -> ssl.SSLContext | None:
-        def setting(suffix: str) -> str:
-            return str(getattr(self._frontend.settings, f"{name}_{suffix}") or "")
+    def _close_port(self, port: _Port) -> None:
+        if port.socket.family == socket.AF_UNIX and self._unix_socket is not None:
+            (path, inode), self._unix_socket = self._unix_socket, None
+            with suppress(FileNotFoundError):
+                if path.stat().st_ino == inode:  # no other server has taken it over
+                    path.unlink()
+        if port.server is not None:
+            port.server.close()
+        port.socket.close()
 
-        if not setting("use_ssl"):
-            return None
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols([protocol])
-        try:
-            context.load_cert_chain(setting("server_cert"), setting("server_key"), password="")
-            if setting("use_ssl_mutual"):
-                context.verify_mode = ssl.CERT_REQUIRED
-                context.load_verify_locations(setting("root_cert"))
-        except OSError as error:
-            raise ServingError(
-                f"cannot use the files of --{name}-server-cert, --{name}-server-key and "
-                f"--{name}-root-cert: {error}. They must be PEM, and the key unencrypted."
-            ) from None
-        return context
+    async def _wait_for_clients(self, deadline: Callable[[], float]) -> bool:
+        for connection in list(self._frontend.admission.admitted):
+            while not connection.is_lost:
+                if self._loop.time() >= deadline():
+                    return False
+                await asyncio.sleep(_POLL_SECONDS)
+        return True
 
     def _tick(self) -> None:
         self._clock = self._loop.call_later(1, self._tick)
-        for connection in list(self._frontend.connections):
-            connection.look()
+        self._frontend.tick()
+
+
+def _cannot_listen(name: str, address: str, error: OSError) -> ServingError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return ServingError(
+        f"cannot listen on {address}: {reason}. Choose another with --{name}-port or "
+        f"--{name}-address."
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import reprlib
 from typing import Any
 
@@ -9,7 +10,7 @@ from stubd import __version__
 from stubd.config.as_json import to_dict
 from stubd.errors import ServingError, StillLoading
 from stubd.inference.model import Model
-from stubd.protocols.frontend import Frontend
+from stubd.protocols.frontend import Frontend, shutting_down
 from stubd.repository.overrides import FILE_PREFIX, Override
 from stubd.supervision.stub_model import StubModel
 from stubd_shm.codes import Code
@@ -84,7 +85,14 @@ async def load_model(frontend: Frontend, name: str, parameters: dict[str, Any]) 
         raise ServingError(f"unrecognized load parameter(s) {sorted(strangers)}")
     if not isinstance(config, str) or not all(isinstance(each, bytes) for each in files.values()):
         raise ServingError("load parameter 'config' must be a string, and each file must be bytes")
-    await frontend.repository.load(name, Override(config, files))
+    # A server that is stopping waits for its requests, but has no use for another model.
+    loading = asyncio.ensure_future(frontend.repository.load(name, Override(config, files)))
+    stopping = asyncio.ensure_future(frontend.told_to_stop.wait())
+    await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    if loading.cancel() or loading.cancelled():
+        raise shutting_down()
+    loading.result()
 
 
 async def unload_model(frontend: Frontend, name: str, parameters: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Each error code as HTTP and gRPC say it."""
 
+from urllib.parse import quote
+
 from stubd_shm.codes import Code
 
 _STATUSES = {
@@ -19,11 +21,24 @@ _STATUSES = {
 HTTP_STATUS = {code: http for code, (http, _) in _STATUSES.items()}
 GRPC_STATUS = {code: grpc for code, (_, grpc) in _STATUSES.items()}
 
-_LONGEST_MESSAGE = 2000  # gRPC clients refuse trailers over 8 KiB, and a client's text may be in it
+_LONGEST_MESSAGE = 2000  # a client's own text may be in it
+# nginx answers 502 to headers over 4 KiB, and the other fields need room too.
+_LONGEST_STATUS_BYTES = 3000
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 
 
-def shortened(message: str) -> str:
-    if len(message) <= _LONGEST_MESSAGE:
+def shortened(message: str, longest: int = _LONGEST_MESSAGE) -> str:
+    if len(message) <= longest:
         return message
-    half = _LONGEST_MESSAGE // 2
+    half = longest // 2
     return f"{message[:half]} [...] {message[-half:]}"
+
+
+def grpc_message(message: str) -> bytes:
+    """As the field `grpc-message` has it, where one character may take twelve bytes."""
+    longest = _LONGEST_MESSAGE
+    while True:
+        text = quote(shortened(message, longest), _PRINTABLE, errors="replace").strip()
+        if len(text) <= _LONGEST_STATUS_BYTES:
+            return text.encode()
+        longest = longest * 3 // 4

@@ -8,6 +8,7 @@ import grpc
 import psutil
 import pytest
 
+from stubd.protocols.frontend import REQUEST_OVERHEAD_BYTES
 from stubd.protocols.stalls import WriteWatch
 from tests.support.models import model
 from tests.support.waiting import wait_until
@@ -167,7 +168,7 @@ def test_messages_behind_a_compressed_one_count_until_their_own_answers(server):
         number = client.open("ModelStreamInfer", ("grpc-encoding", "gzip"))
         client.send(number, first + framed(second), end=True)
         server.wait_at_gate("behind")
-        wait_until_held(server, second.ByteSize())
+        wait_until_held(server, second.ByteSize() + REQUEST_OVERHEAD_BYTES)
         server.open_gate("behind")
         assert len(client.outcome(number).replies) == 2
         wait_until_held(server, 0)
@@ -211,13 +212,11 @@ def test_a_full_queue_refuses_at_once(server):
         assert client.outcome(numbers[0]).status == 0
 
 
-def test_connections_beyond_the_limit_are_refused_until_one_closes(serve):
+def test_connections_beyond_the_limit_are_refused_while_none_is_idle(serve):
     server = serve({"mirror": MIRROR}, "--max-connections=2")
     with ExitStack() as stack:
         for _ in range(2):
-            client = stack.enter_context(raw_http(server))
-            client.send(http_request(document([1])))
-            assert client.reply().data == [1]
+            stack.enter_context(raw_http(server)).send(http_head("Content-Length: 9") + b"{")
         assert b"--max-connections" in reply_to(server, http_request(document())).body
         with connect(server, "grpc") as refused:
             assert b"--max-connections" in refused.makefile("rb").read()

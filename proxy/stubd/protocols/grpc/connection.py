@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from typing import cast
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
+from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
+from stubd.protocols.grpc.farewell import Farewell
 from stubd.protocols.grpc.frames import (
     DATA,
     END_HEADERS,
@@ -26,8 +28,7 @@ from stubd.protocols.grpc.frames import (
 from stubd.protocols.grpc.header_blocks import MAX_HEADER_BYTES, BlockDecoder, Headers
 from stubd.protocols.grpc.methods import Metadata
 from stubd.protocols.grpc.outflow import Outflow, Stream
-from stubd.protocols.grpc.rpc import Bytes
-from stubd.protocols.stalls import WriteWatch
+from stubd.protocols.grpc.rpc import STEP_BYTES, Bytes
 from stubd.tasks import once_a_turn
 from stubd_shm.messages import INLINE_BYTES
 
@@ -38,6 +39,7 @@ _FIELD_BYTES = 128
 _WINDOW_BYTES = 1 << 30  # what is in flight is limited by the frontend, not by flow control
 _HALF_WINDOW_BYTES = _WINDOW_BYTES // 2
 _HEADER_BYTES = HEADER.size
+_LAST_IN_STEP = STEP_BYTES - _HEADER_BYTES
 _WHOLE_WINDOW_UPDATE = U32.size << 8 | WINDOW_UPDATE  # its length and type
 _MOST_UNREAD_REPLIES = 20_000  # frames queued for a peer that asks and asks but does not read
 _DIRECT_BYTES = 32 << 10  # at least this much of a frame is read straight into its message
@@ -54,21 +56,19 @@ _GREETING = frame(
 ) + frame(WINDOW_UPDATE, 0, 0, U32.pack(_WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
 
 
-class GrpcConnection(asyncio.BufferedProtocol):
-    _transport: asyncio.Transport
-
+class GrpcConnection(Connection):
     def __init__(self, frontend: Frontend) -> None:
         # For the life of the connection.
-        self.frontend = frontend
+        super().__init__(frontend)
         # All the answers of one turn of the loop leave in one write.
         self._flush_soon = once_a_turn(frontend.services.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
         self._outflow = Outflow(frontend, self._on_ended)
         self._streams: dict[int, Stream] = {}
-        self._write_watch = WriteWatch()
-        self._last_stream = self._received = self._written = self._quiet_seconds = 0
+        self._farewell = Farewell(self)
+        self._last_stream = self._received = 0
         self._awaits_preface = True
-        self._is_closing = self._is_over = False
+        self._last_served: int | None = None  # the stream that the final GOAWAY named
 
         # For a frame that has come only in part.
         self._unparsed = b""
@@ -78,16 +78,14 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._open_headers: tuple[int, int, bytes] | None = None  # stream, flags, block so far
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._reply(_GREETING)
-        if reason := self.frontend.admit(self, transport):
-            self._go_away(Http2Error(reason, frames.ENHANCE_YOUR_CALM))
+        self.reply(_GREETING)
+        self._farewell.limit_age()
+        super().connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_over = True
-        self.frontend.connections.discard(self)
-        for stream in list(self._streams.values()):
-            self._forget(stream)
+        super().connection_lost(exc)
+        self._farewell.cancel()
+        self._forget_all()
 
     def pause_writing(self) -> None:
         self._outflow.is_blocked = True
@@ -96,27 +94,46 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._outflow.is_blocked = False
         self._flush_soon()
 
-    def look(self) -> None:
-        self._quiet_seconds += 1
-        unsent = self._transport.get_write_buffer_size()
-        stalled = self._write_watch.seconds_stalled(self._written, unsent)
-        is_midway = self._awaits_preface or self._unparsed or self._data_left or self._open_headers
-        if stalled > self.frontend.settings.stream_stall_seconds or (
-            is_midway and self._quiet_seconds > STALLED_REQUEST_SECONDS
-        ):
-            self.abort()
-        for stream in list(self._streams.values()):
-            stream.rpc.look()
+    def is_busy(self) -> bool:
+        return bool(self._streams) or (self._is_midway() and not self._is_over)
 
-    def wind_down(self) -> None:
-        if not self._is_closing:
-            self._is_closing = True
+    def refuse(self, reason: str) -> None:
+        self._go_away(Http2Error(reason, frames.ENHANCE_YOUR_CALM))
+
+    def wind_down(self, patience: float) -> None:
+        if not self._is_over:
+            self._farewell.begin(patience)
             for stream in list(self._streams.values()):
                 stream.rpc.wind_down()
-            self._reply(frame(frames.GOAWAY, 0, 0, U32.pack(self._last_stream) + bytes(4)))
 
-    def abort(self) -> None:
-        self._transport.abort()
+    def take_no_more_calls(self) -> None:
+        """Sends the final GOAWAY. The connection closes when the calls that it names have ended."""
+        if self._last_served is None:
+            self._last_served = self._last_stream
+            self.reply(frames.go_away(self._last_stream))
+
+    def end_requests(self, error: ServingError) -> None:
+        self.take_no_more_calls()
+        for stream in list(self._streams.values()):
+            stream.rpc.fail(error)
+        self._flush()
+
+    def _say_goodbye(self) -> None:
+        self.take_no_more_calls()
+        self._write_ready()
+
+    def _look_at_requests(self) -> None:
+        is_waiting = self._awaits_preface or self._is_midway()
+        if is_waiting and self._quiet_seconds > STALLED_REQUEST_SECONDS:
+            self.abort()
+        elif self._streams:
+            is_blocked = self._outflow.is_blocked
+            self.frontend.turns.for_each(
+                self._streams.values(), lambda stream: stream.rpc.look(is_blocked)
+            )
+
+    def _is_midway(self) -> bool:
+        return bool(self._unparsed or self._data_left or self._open_headers)
 
     # Reading.
 
@@ -136,25 +153,50 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 self._data_left -= nbytes
                 self._read_data(b"", 0)
             elif not self._is_direct and not self._is_over:
-                self._read_frames(self._unparsed + self.frontend.read_buffer[:nbytes])
-                if len(self._outflow.ready) > _MOST_UNREAD_REPLIES:
-                    self._flush()  # one turn of the loop may read megabytes of pings
-        except Http2Error as error:
-            self._go_away(error)
+                self._read(self._unparsed + self.frontend.read_buffer[:nbytes])
+        except Exception as error:
+            self._on_fault(error)
 
-    def _read_frames(self, data: bytes) -> None:
-        position, end = 0, len(data)
+    def _read_on(self) -> None:
+        if not self._is_over:
+            self._quiet_seconds = 0
+            try:
+                if self._read(self._unparsed):
+                    self.transport.resume_reading()
+            except Exception as error:
+                self._on_fault(error)
+
+    def _read(self, data: bytes) -> bool:
+        """Says whether the turn was long enough for all that has come."""
+        position, end, is_done = 0, len(data), True
         if self._awaits_preface:
             if not data.startswith(frames.PREFACE[:end]):
                 raise Http2Error("this port speaks gRPC, over HTTP/2")
             self._awaits_preface = end < len(frames.PREFACE)
             if self._awaits_preface:
                 self._unparsed = data
-                return
+                return True
             position = len(frames.PREFACE)
-        elif self._data_left or self._padding_left:
-            position = self._read_data(data, 0)
-        last = end - _HEADER_BYTES
+        while (reached := self._read_frames(data, position)) > position:
+            position = reached
+            if position == end or self._is_over:
+                break
+            if not self.frontend.turns.has_time():
+                self.transport.pause_reading()
+                self.frontend.turns.defer(self._read_on)
+                is_done = False
+                break
+        self._unparsed = data[position:]
+        if len(self._outflow.ready) > _MOST_UNREAD_REPLIES:
+            self._flush()  # one turn of the loop may read megabytes of pings
+        return is_done
+
+    def _read_frames(self, data: bytes, position: int) -> int:
+        """Reads one step's worth, and gives the position that it has reached."""
+        if self._data_left or self._padding_left:
+            return self._read_data(data, position)
+        end = len(data)
+        last = end - _HEADER_BYTES if end - position < STEP_BYTES else position + _LAST_IN_STEP
         while position <= last:
             word, flags, stream_id = HEADER.unpack_from(data, position)
             kind, length, start = word & 0xFF, word >> 8, position + _HEADER_BYTES
@@ -168,6 +210,8 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 if flags & PADDED and start == end and length:
                     break  # for the byte that says how much is padding
                 position = self._on_data(stream_id, flags, length, data, start)
+                if self._data_left:
+                    break
             elif length > MAX_HEADER_BYTES:
                 raise Http2Error(f"a frame of {length} bytes is too long", frames.FRAME_SIZE_ERROR)
             elif start + length > end:
@@ -178,7 +222,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
                     self._on_headers(stream_id, flags, data[start:position])
                 else:
                     self._on_control(kind, flags, stream_id, data[start:position])
-        self._unparsed = data[position:]
+        return position
 
     def _on_data(self, stream_id: int, flags: int, length: int, data: bytes, start: int) -> int:
         stream = self._streams.get(stream_id)
@@ -196,10 +240,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
                 raise Http2Error("a DATA frame is shorter than its padding")
             self._padding_left = data[start]
             start, length = start + 1, length - 1 - data[start]
-        elif stream is not None and (end := start + length) <= len(data):
+        elif stream is not None and length <= STEP_BYTES and (end := start + length) <= len(data):
             stream.is_half_closed = ends = flags & END_STREAM != 0
-            stream.rpc.receive(data[start:end], ends)
-            return end
+            return stream.rpc.receive(data, start, end, ends)
         self._data_stream, self._data_left, self._data_flags = stream, length, flags
         return self._read_data(data, start)
 
@@ -207,19 +250,22 @@ class GrpcConnection(asyncio.BufferedProtocol):
         """Widens a window that is half used. Says how much of it stays used."""
         if received < _HALF_WINDOW_BYTES:
             return received
-        self._reply(frame(WINDOW_UPDATE, 0, stream_id, U32.pack(received)))
+        self.reply(frame(WINDOW_UPDATE, 0, stream_id, U32.pack(received)))
         return 0
 
     def _read_data(self, data: bytes, start: int) -> int:
-        """Hands on as much of a DATA frame as has come."""
-        piece = data[start : start + self._data_left]
-        self._data_left -= len(piece)
-        position = start + len(piece)
+        """Hands on as much of a DATA frame as has come, or as its call takes in one step."""
+        position = min(start + self._data_left, len(data))
         if (stream := self._data_stream) is not None:
-            if not self._data_left:
-                self._data_stream = None
-                stream.is_half_closed = bool(self._data_flags & END_STREAM)
-            stream.rpc.receive(piece, stream.is_half_closed)
+            is_last = position == start + self._data_left and self._data_flags & END_STREAM != 0
+            stream.is_half_closed = is_last  # a call that ends within `receive` needs no reset
+            position = stream.rpc.receive(data, start, position, is_last)
+        self._data_left -= position - start
+        if self._data_left:
+            if stream is not None:
+                stream.is_half_closed = False
+            return position
+        self._data_stream = None
         if self._padding_left:
             skipped = min(self._padding_left, len(data) - position)
             self._padding_left -= skipped
@@ -239,16 +285,16 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if stream_id <= self._last_stream:
             if (stream := self._streams.get(stream_id)) and not stream.is_half_closed:
                 stream.is_half_closed = True  # trailers
-                stream.rpc.receive(b"", True)
+                stream.rpc.receive(b"", 0, 0, True)
             return
         self._last_stream = stream_id
         stream = Stream(stream_id, flags & END_STREAM != 0)
         is_crowded = len(self._streams) >= _FREE_STREAMS
-        if self._is_closing or (is_crowded and len(self._streams) >= MAX_STREAMS):
+        if self._last_served is not None or (is_crowded and len(self._streams) >= MAX_STREAMS):
             self._reset(stream, frames.REFUSED_STREAM)
             return
-        self._streams[stream_id] = stream
         stream.rpc = metadata.rpc_class(self, stream_id, metadata)
+        self._streams[stream_id] = stream
         if not is_crowded or self._charge_for(stream, metadata):
             stream.rpc.begin(stream.is_half_closed)
 
@@ -279,11 +325,13 @@ class GrpcConnection(asyncio.BufferedProtocol):
             if stream := self._streams.get(stream_id):
                 self._forget(stream)
         elif kind == frames.PING and not flags & frames.ACK:
-            self._reply(frame(frames.PING, frames.ACK, 0, payload))
+            self.reply(frame(frames.PING, frames.ACK, 0, payload))
+        elif kind == frames.PING:
+            self._farewell.on_ping_answered(payload)
         elif kind == frames.SETTINGS and not flags & frames.ACK:
             for setting, value in frames.SETTING.iter_unpack(payload):
                 self._outflow.apply(setting, value)
-            self._reply(frame(frames.SETTINGS, frames.ACK, 0))
+            self.reply(frame(frames.SETTINGS, frames.ACK, 0))
         elif kind == frames.CONTINUATION:
             if self._open_headers is None or self._open_headers[0] != stream_id:
                 raise Http2Error("CONTINUATION of nothing")
@@ -307,8 +355,11 @@ class GrpcConnection(asyncio.BufferedProtocol):
         trailers: Headers | None,
     ) -> None:
         if (stream := self._streams.get(stream_id)) is not None:
-            self._outflow.send(stream, headers, parts, size, trailers)
-            self._flush_soon()
+            try:
+                self._outflow.send(stream, headers, parts, size, trailers)
+                self._flush_soon()
+            except Exception as error:
+                self.break_off(error)
 
     def give_up(self, stream_id: int) -> None:
         if stream := self._streams.get(stream_id):
@@ -327,7 +378,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._reset(stream, frames.NO_ERROR)  # it need send no more
 
     def _reset(self, stream: Stream, code: int) -> None:
-        self._reply(frame(frames.RST_STREAM, 0, stream.id, U32.pack(code)))
+        self.reply(frame(frames.RST_STREAM, 0, stream.id, U32.pack(code)))
         self._forget(stream)
 
     def _forget(self, stream: Stream) -> None:
@@ -340,21 +391,39 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if stream.charged:
             self.frontend.budget.used -= stream.charged
         stream.rpc.close()
-        if self._is_closing:
-            self._flush_soon()
+        if not self._streams and not self._is_over:
+            self._idle[self] = None
+            self._idle.move_to_end(self)
+            if self._last_served is not None:
+                self._flush_soon()
+
+    def _forget_all(self) -> None:
+        self._unparsed = b""
+        self.frontend.turns.for_each(self._streams.values(), self._forget)
+
+    def _on_fault(self, error: Exception) -> None:
+        """The place in the bytes is lost, so no call on this connection can go on."""
+        try:
+            if not isinstance(error, Http2Error):
+                failure = as_serving_error(error)
+                for stream in list(self._streams.values()):
+                    stream.rpc.fail(failure)
+                error = Http2Error(failure.message, frames.INTERNAL_ERROR)
+            self._go_away(error)
+        except Exception as second:
+            self.break_off(second)
 
     def _go_away(self, error: Http2Error) -> None:
-        payload = U32.pack(self._last_stream) + U32.pack(error.code)
-        self._reply(frame(frames.GOAWAY, 0, 0, payload + str(error).encode()[:1000]))
-        self._flush()
-        self._is_over = True
-        self._transport.close()
-        for stream in list(self._streams.values()):
-            self._forget(stream)
+        last = self._last_stream if self._last_served is None else self._last_served
+        self.reply(frames.go_away(last, error.code, str(error)))
+        if not self._is_over:
+            self._write_ready()
+            self._close_when_sent()
+        self._forget_all()
 
     # Writing.
 
-    def _reply(self, control: bytes) -> None:
+    def reply(self, control: bytes) -> None:
         self._outflow.ready.append(control)
         self._flush_soon()
 
@@ -364,15 +433,23 @@ class GrpcConnection(asyncio.BufferedProtocol):
             if len(outflow.ready) > _MOST_UNREAD_REPLIES:
                 self.abort()
             return
-        if outflow.waiting:
-            outflow.advance()
+        try:
+            if outflow.waiting:
+                outflow.advance()
+            if self._write_ready() and outflow.waiting:
+                self._flush_soon()
+            elif self._last_served is not None and not self._streams:
+                self._close_when_sent()
+        except Exception as error:
+            self.break_off(error)
+
+    def _write_ready(self) -> int:
+        """Gives the bytes of DATA that it wrote."""
+        outflow = self._outflow
         ready, size = outflow.ready, outflow.ready_data
         outflow.ready, outflow.ready_data = [], 0
         # The transport keeps each part, and with it a tensor's block, until it has been sent.
         parts = [b"".join(ready)] if size <= _JOINED_BYTES else ready
         self._written += sum(map(len, parts))
-        self._transport.writelines(parts)
-        if size and outflow.waiting:
-            self._flush_soon()
-        elif self._is_closing and not self._streams:
-            self._transport.close()
+        self.transport.writelines(parts)
+        return size

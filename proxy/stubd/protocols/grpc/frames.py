@@ -33,7 +33,8 @@ HEADER_TABLE_SIZE, ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE = 1,
 MAX_FRAME_SIZE, MAX_HEADER_LIST_SIZE = 5, 6
 
 # Error codes.
-NO_ERROR, PROTOCOL_ERROR, FLOW_CONTROL_ERROR, STREAM_CLOSED, FRAME_SIZE_ERROR = 0, 1, 3, 5, 6
+NO_ERROR, PROTOCOL_ERROR, INTERNAL_ERROR, FLOW_CONTROL_ERROR = range(4)
+STREAM_CLOSED, FRAME_SIZE_ERROR = 5, 6
 REFUSED_STREAM, CANCEL, COMPRESSION_ERROR, ENHANCE_YOUR_CALM = 7, 8, 9, 11
 
 
@@ -47,6 +48,10 @@ class Http2Error(Exception):
 
 def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(len(payload) << 8 | kind, flags, stream) + payload
+
+
+def go_away(last_stream: int, code: int = NO_ERROR, reason: str = "") -> bytes:
+    return frame(GOAWAY, 0, 0, U32.pack(last_stream) + U32.pack(code) + reason.encode()[:1000])
 
 
 def header_block(flags: int, payload: bytes) -> bytes:

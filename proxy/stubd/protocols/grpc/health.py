@@ -9,11 +9,10 @@ import asyncio
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from stubd.errors import ServingError
-from stubd.protocols.frontend import Frontend
+from stubd.faults import as_serving_error
+from stubd.protocols.frontend import Frontend, shutting_down
 from stubd.protocols.grpc.control import Fields, UnaryRpc, unary
 from stubd.schemas import Message
-from stubd_shm.codes import Code
 
 _LOOK_SECONDS = 0.5
 
@@ -33,13 +32,18 @@ class _Watch(UnaryRpc):
         super().begin(half_closed)
 
     async def answer(self, request: Message) -> None:
-        while not self.is_finished:
-            self._tell(await _check(self.connection.frontend, request))
-            await asyncio.sleep(_LOOK_SECONDS)
+        frontend = self.connection.frontend
+        try:
+            while not self.is_finished and not frontend.told_to_stop.is_set():
+                self._tell(await _check(frontend, request))
+                await asyncio.sleep(_LOOK_SECONDS)
+            self.wind_down()
+        except Exception as error:
+            self.fail(as_serving_error(error))
 
     def wind_down(self) -> None:
         self._tell({"status": "NOT_SERVING"})
-        self.fail(ServingError("the server is shutting down", Code.UNAVAILABLE))
+        self.fail(shutting_down())
 
     def _tell(self, status: Fields) -> None:
         if status != self._told:

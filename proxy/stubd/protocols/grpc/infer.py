@@ -11,6 +11,7 @@ from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.frontend import REQUEST_OVERHEAD_BYTES
 from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,
@@ -79,17 +80,19 @@ class _GrpcRequest(ClientRequest):
     def deliver(self, response: Response) -> None:
         if response.final:
             self.rpc.requests.discard(self)
-            if self.charged:
-                self.refund()
+            self.frontend.budget.used -= self.charged
+            self.charged = 0
         try:
             self.rpc.on_response(self, response)
         except Exception as error:
-            self.rpc.on_response(
-                self, Response(None, as_serving_error(error), None, response.final)
-            )
+            failure = as_serving_error(error)
+            try:
+                self.rpc.on_response(self, Response(None, failure, None, response.final))
+            except Exception:
+                self.rpc.fail(failure)
 
     def backlog(self) -> int:
-        return self.rpc.connection.backlog(self.rpc.stream)
+        return self.rpc.backlog()
 
     def headers(self) -> Mapping[bytes, bytes]:
         return self.rpc.metadata.headers
@@ -119,23 +122,28 @@ class _InferRpc(Rpc):
         if self.was_asked and not self.streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
         request = _GrpcRequest(self)
-        if self.charged:  # for this message, and for any that wait behind it
-            request.charged = len(message)
-            self.charged -= len(message)
+        # What has been counted is for this message, and for any that wait behind it.
+        budget, size = request.frontend.budget, len(message)
+        counted = size if self.charged else 0
+        self.charged -= counted
+        request.charged = size + REQUEST_OVERHEAD_BYTES
+        budget.used += request.charged - counted  # `model_to_run` checks the sum
         try:
             model = request.read(message)
             self.was_asked = True
             self.requests.add(request)
             model.infer(request)
         except StillLoading:
-            self.charged += request.charged
+            budget.used -= request.charged - counted
+            self.charged += counted
             raise
         except Exception as error:
-            request.fail(as_serving_error(error))
+            request.cancel(as_serving_error(error))
+            if self.backlog() > request.frontend.settings.stream_buffer_bytes:
+                budget.check_room(0)  # refusals that nobody reads would pile up without end
 
     def on_abandoned(self) -> None:
-        for request in list(self.requests):
-            request.cancel()
+        self.connection.frontend.turns.for_each(self.requests, _GrpcRequest.cancel)
 
     def declared_size(self, start: memoryview) -> int:
         return declared_size(start, self.connection.frontend.most_elements)
@@ -163,9 +171,6 @@ class StreamInfer(_InferRpc):
         self.is_half_closed = True
         if not self.requests:
             self.finish()
-
-    def wind_down(self) -> None:
-        self.fail(ServingError("the server is shutting down", Code.UNAVAILABLE))
 
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
         error = response.error

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import re
+from contextlib import suppress
 
 from stubd.errors import ServingError
 from stubd.protocols.frontend import Frontend, check_key, forwarded
@@ -51,6 +53,8 @@ _METHODS: dict[str, tuple[str, type[Rpc]]] = {
     },
 }
 
+_GRPC = b"content-type", b"application/grpc"
+_CONTENT_TYPE = re.compile(rb"application/grpc(?:[+;].*)?", re.IGNORECASE)
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _COMPRESSION_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
@@ -76,6 +80,7 @@ class Metadata:
         "forwarded",
         "headers",
         "refusal",
+        "refusal_head",
         "rpc_class",
         "timeout",
     )
@@ -83,7 +88,8 @@ class Metadata:
     def __init__(self, frontend: Frontend, fields: Headers) -> None:
         settings = frontend.settings
         self.headers = headers = dict(fields)
-        self.forwarded = forwarded(fields, settings.grpc_header_forward_pattern)
+        pattern = settings.grpc_header_forward_pattern
+        self.forwarded = forwarded(map(_decoded, fields), pattern)
         self.encoding = headers.get(b"grpc-encoding", b"identity")
         self.errors_end_stream = headers.get(b"triton_grpc_error", b"").lower() == b"true"
         timeout = _TIMEOUT.fullmatch(headers.get(b"grpc-timeout", b""))
@@ -100,3 +106,27 @@ class Metadata:
         except ServingError as error:
             # Triton's clients know a restricted protocol by this code.
             self.refusal = ServingError(error.message, Code.UNAVAILABLE)
+        # With status 200, a client that does not speak gRPC would take these for a success.
+        self.refusal_head: Headers | None = None
+        method = headers.get(b":method")  # every HTTP client sends one
+        if method and method != b"POST":
+            self.refusal = ServingError("a gRPC call must be a POST", Code.INTERNAL)
+            self.refusal_head = (b":status", b"405"), (b"allow", b"POST"), _GRPC
+        elif method and not _CONTENT_TYPE.fullmatch(headers.get(b"content-type", b"")):
+            self.refusal = ServingError("the content-type must be application/grpc")
+            self.refusal_head = (b":status", b"415"), _GRPC
+
+
+def _decoded(field: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
+    """Binary metadata travels as base64, with or without padding, and may be a list.
+
+    A parameter is text, so a byte that is not UTF-8 is spelled out, as in `\\xff`.
+    """
+    name, value = field
+    if name.endswith(b"-bin"):
+        with suppress(ValueError):
+            items = [each.strip().rstrip(b"=") for each in value.split(b",")]
+            padded = (each + b"=" * (-len(each) % 4) for each in items)
+            data = b",".join(base64.b64decode(each, validate=True) for each in padded)
+            value = data.decode(errors="backslashreplace").encode()
+    return name, value

@@ -12,16 +12,16 @@ import asyncio
 import struct
 from collections import deque
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
 from stubd.protocols.compression import WINDOW_BITS, deflate
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
+from stubd.protocols.grpc.compressor import Compressor
 from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.wire import first_tensor_offset
 from stubd.protocols.stalls import WriteWatch
-from stubd.protocols.status import GRPC_STATUS, shortened
+from stubd.protocols.status import GRPC_STATUS, grpc_message
 from stubd.tasks import spawn
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 Bytes = bytes | memoryview
 
 MAX_MESSAGE_BYTES = (1 << 31) - 1
+STEP_BYTES = 2 << 10  # of frames or messages, between two looks at the time
+_QUICK_BYTES = 1 << 10  # compressing this much costs less than handing it to a thread
 _PREFIX = struct.Struct(">?I")
 _PREFIX_BYTES = _PREFIX.size
 _JOINED_BYTES = 64 << 10
@@ -44,14 +46,13 @@ _HEADERS = (
 )
 _GZIP_HEADERS = (*_HEADERS, (b"grpc-encoding", b"gzip"))
 _OK = ((b"grpc-status", b"0"),)
-_PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
-_LONGEST_STATUS_BYTES = 6000
 
 
 class Rpc:
     """Subclasses take `on_message` and `on_half_close`, and stop their work in `on_abandoned`."""
 
     __slots__ = (
+        "_compressor",
         "_deadline",
         "_filled",
         "_has_headers",
@@ -81,6 +82,7 @@ class Rpc:
         self._queue: deque[tuple[bool, Bytes] | None] | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._write_watch: WriteWatch | None = None
+        self._compressor: Compressor | None = None
 
     def on_message(self, message: Bytes) -> None:
         raise NotImplementedError
@@ -99,24 +101,35 @@ class Rpc:
 
     def begin(self, half_closed: bool) -> None:
         if self.metadata.refusal is not None:
-            return self.fail(self.metadata.refusal)
+            return self._finish(_status(self.metadata.refusal), self.metadata.refusal_head)
         if self.metadata.timeout is not None:
             error = ServingError("Deadline Exceeded", Code.DEADLINE_EXCEEDED)
             loop = self.connection.frontend.services.loop
             self._deadline = loop.call_later(self.metadata.timeout, self.fail, error)
-        return self.receive(b"", True) if half_closed else None
+        if half_closed:
+            self.receive(b"", 0, 0, True)
+        return None
 
     def close(self) -> None:
         """The stream is gone."""
+        if self._compressor is not None:
+            self._compressor.drop()
+            self._compressor = None
         if not self.is_finished:
             self._end()
             self.on_abandoned()
 
-    def look(self) -> None:
+    def backlog(self) -> int:
+        waiting = 0 if self._compressor is None else self._compressor.backlog
+        return waiting + self.connection.backlog(self.stream)
+
+    def look(self, is_socket_full: bool) -> None:
+        """While the socket is full, it is for the connection to say whether the client reads."""
         self._quiet_seconds += 1
         self._write_watch = watch = self._write_watch or WriteWatch()
+        unsent = 0 if is_socket_full else self.connection.backlog(self.stream)
         patience = self.connection.frontend.settings.stream_stall_seconds
-        if watch.seconds_stalled(self._written, self.connection.backlog(self.stream)) > patience:
+        if watch.seconds_stalled(self._written, unsent) > patience:
             self.connection.give_up(self.stream)
         elif self._prefix and self._quiet_seconds > STALLED_REQUEST_SECONDS:
             self.fail(
@@ -125,11 +138,14 @@ class Rpc:
 
     # Reading.
 
-    def receive(self, data: bytes, half_closed: bool) -> None:
+    def receive(self, data: bytes, position: int, end: int, half_closed: bool) -> int:
+        """Reads `data[position:end]`, or one step of it. Gives the position that it has reached."""
         try:
-            position, end = 0, len(data)
+            last = position + STEP_BYTES
             while position < end and not self.is_finished:
-                position = self._read(data, position)
+                if position > last:
+                    return position
+                position = self._read(data, position, end)
             if half_closed and not self.is_finished:
                 if self._prefix:
                     raise ServingError("the call ended in the middle of a message")
@@ -139,24 +155,25 @@ class Rpc:
                     self._queue.append(None)
         except Exception as error:
             self.fail(as_serving_error(error))
+        return end
 
-    def _read(self, data: bytes, position: int) -> int:
+    def _read(self, data: bytes, position: int, end: int) -> int:
         message = self._message
         if message is None:
             start = position + _PREFIX_BYTES - len(self._prefix)
-            prefix = self._prefix + data[position:start]
-            if start > len(data):
-                self._prefix, self._quiet_seconds = prefix, 0
-                return start
-            compressed, size = _PREFIX.unpack(prefix)
-            if size <= INLINE_BYTES and start + size <= len(data):
-                self._prefix = b""
-                end: int = start + size
-                self._arrive(compressed, data[start:end])
+            if start > end:
+                self._prefix, self._quiet_seconds = self._prefix + data[position:end], 0
                 return end
+            prefix = self._prefix + data[position:start]
+            compressed, size = _PREFIX.unpack(prefix)
+            if size <= INLINE_BYTES and start + size <= end:
+                self._prefix = b""
+                after: int = start + size
+                self._arrive(compressed, data[start:after])
+                return after
             self._prefix, self._filled, position = prefix, 0, start
-            message = self._message = self._buffer_for(size, memoryview(data)[start:])
-        piece = memoryview(data)[position : position + len(message) - self._filled]
+            message = self._message = self._buffer_for(size, memoryview(data)[start:end])
+        piece = memoryview(data)[position : min(end, position + len(message) - self._filled)]
         message[self._filled : self._filled + len(piece)] = piece
         self.fill_gap(len(piece))
         return position + len(piece)
@@ -169,8 +186,15 @@ class Rpc:
         self._filled += size
         self._quiet_seconds = 0
         try:
-            self._charge(size)
-            if (message := self._message) is not None and self._filled == len(message):
+            if (message := self._message) is None:
+                return
+            # A small request is refused by itself, once it is whole, and its stream goes on.
+            budget = self.connection.frontend.budget
+            if len(message) > INLINE_BYTES:
+                budget.check_room(size)
+            budget.used += size
+            self.charged += size
+            if self._filled == len(message):
                 prefix, self._prefix, self._message = self._prefix, b"", None
                 self._arrive(bool(prefix[0]), message)
         except Exception as error:
@@ -222,6 +246,8 @@ class Rpc:
                         break
                     except StillLoading as loading:
                         await loading.wait()
+                if queue and not self.connection.frontend.turns.has_time():
+                    await asyncio.sleep(0)
         except Exception as error:
             self.fail(as_serving_error(error))
         self._queue = None
@@ -253,39 +279,57 @@ class Rpc:
             message = f"a response of {size} bytes is over gRPC's limit of 2 GiB"
             return self.fail(ServingError(message, Code.TOO_LARGE))
         if level:
-            parts = [deflate(parts, b"gzip", level)]
-            size = len(parts[0])
+            return self._send_compressed(parts, size, last)
+        return self._send(parts, size, last)
+
+    def _send(self, parts: list[Bytes], size: int, last: bool = False) -> None:
+        level = self.metadata.compression_level
         parts.insert(0, _PREFIX.pack(level, size))
         size += _PREFIX_BYTES
+        joined = [b"".join(parts)] if size <= _JOINED_BYTES else parts
         headers = None if self._has_headers else _GZIP_HEADERS if level else _HEADERS
         self._has_headers = True
         self._written += size
         if last:
             self._end()
-        joined = [b"".join(parts)] if size <= _JOINED_BYTES else parts
-        return self.connection.send(self.stream, headers, joined, size, _OK if last else None)
+        self.connection.send(self.stream, headers, joined, size, _OK if last else None)
+
+    def _send_compressed(self, parts: list[Bytes], size: int, last: bool) -> None:
+        frontend, level = self.connection.frontend, self.metadata.compression_level
+        if self._compressor is None:
+            if size <= _QUICK_BYTES and frontend.turns.has_time():
+                message = deflate(parts, b"gzip", level)
+                return self._send([message], len(message), last)
+            self._compressor = Compressor(frontend.budget, level, self._send, self._on_compressed)
+        self._compressor.add(parts, size)
+        return self.finish() if last else None
+
+    def _on_compressed(self, status: Headers | None, failure: Exception | None) -> None:
+        self._compressor = None
+        if status is not None:
+            self._send_status(_status(as_serving_error(failure)) if failure else status, _HEADERS)
+        elif failure is not None:
+            self.fail(as_serving_error(failure))
 
     def finish(self) -> None:
         self._finish(_OK)
 
     def fail(self, error: ServingError) -> None:
         if not self.is_finished:
-            text = quote(shortened(error.message), _PRINTABLE, errors="replace").strip()
-            if len(text) > _LONGEST_STATUS_BYTES:
-                text = text[: text.rfind("%", 0, _LONGEST_STATUS_BYTES)]
-            self._finish(
-                (
-                    (b"grpc-status", b"%d" % GRPC_STATUS[error.code]),
-                    (b"grpc-message", text.encode()),
-                )
-            )
+            self._finish(_status(error))
             self.on_abandoned()
 
-    def _finish(self, status: Headers) -> None:
+    def _finish(self, status: Headers, head: Headers | None = None) -> None:
         if not self.is_finished:
             self._end()
-            trailers = status if self._has_headers else (*_HEADERS, *status)
-            self.connection.send(self.stream, None, (), 0, trailers)
+            if self._compressor is None:
+                self._send_status(status, head or _HEADERS)
+            else:
+                self._compressor.status = status
+
+    def _send_status(self, status: Headers, head: Headers) -> None:
+        trailers = status if self._has_headers else (*head, *status)
+        self.connection.send(self.stream, None, (), 0, trailers)
 
     def _end(self) -> None:
         self.is_finished = True
@@ -294,3 +338,10 @@ class Rpc:
             self._deadline.cancel()
         if self.charged:
             self._refund(self.charged)
+
+
+def _status(error: ServingError) -> Headers:
+    return (
+        (b"grpc-status", b"%d" % GRPC_STATUS[error.code]),
+        (b"grpc-message", grpc_message(error.message)),
+    )

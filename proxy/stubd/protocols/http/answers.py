@@ -15,10 +15,12 @@ _STATUS_LINES = {
 
 
 @lru_cache(1024)
-def answer_head(status: int, fields: bytes, size: int | None, connection: bytes) -> bytes:
-    """`fields` and `connection` are header lines. A stream has no size."""
+def answer_head(
+    status: int, fields: bytes, size: int | None, date: bytes, connection: bytes
+) -> bytes:
+    """`fields`, `date` and `connection` are header lines. A stream has no size."""
     length = b"" if size is None else b"Content-Length: %d\r\n" % size
-    return b"".join((_STATUS_LINES[status], fields, length, connection, b"\r\n"))
+    return b"".join((_STATUS_LINES[status], date, fields, length, connection, b"\r\n"))
 
 
 def error_json(error: ServingError) -> bytes:

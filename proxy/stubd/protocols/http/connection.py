@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from typing import cast
 
@@ -10,7 +9,13 @@ from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
 from stubd.inference.request import Request
 from stubd.memo import Memo
-from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend, forwarded
+from stubd.protocols.connection import Connection
+from stubd.protocols.frontend import (
+    REQUEST_OVERHEAD_BYTES,
+    STALLED_REQUEST_SECONDS,
+    Frontend,
+    forwarded,
+)
 from stubd.protocols.http.answers import JSON, answer_head, error_json
 from stubd.protocols.http.head import (
     BLANK_LINE,
@@ -21,14 +26,12 @@ from stubd.protocols.http.head import (
     Head,
     HttpError,
 )
-from stubd.protocols.stalls import WriteWatch
+from stubd.protocols.http.read_ahead import ReadAhead
 from stubd.protocols.status import HTTP_STATUS
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
 _JOINED_BYTES = 32 << 10  # above this, copying parts together costs more than writing them apart
-_READ_AHEAD_BYTES = 256 << 10
-_LINGER_SECONDS = 5
 _LONGEST_KNOWN_HEAD, _MOST_KNOWN_FIELDS = 2 << 10, 32
 
 
@@ -40,41 +43,32 @@ class Router:
         self.known_heads = Memo[bytes, Head]()  # by their bytes, less the blank line
 
 
-class HttpConnection(asyncio.BufferedProtocol):
-    transport: asyncio.Transport
-
+class HttpConnection(Connection):
     def __init__(self, frontend: Frontend, router: Router) -> None:
         # For the life of the connection.
-        self.frontend = frontend
+        super().__init__(frontend)
+        self._budget = frontend.budget
         self._router = router
-        self._write_watch = WriteWatch()
-        self._unread = bytearray()  # what came while a request was under way
-        self._quiet_seconds = self._streamed = 0
-        self._is_writable = True
-        self._is_closing = self._is_discarding = self._is_reading_paused = False
-        self.is_lost = False
+        self._unread: ReadAhead | None = None  # what came while a request was under way
+        self._is_writable, self._will_read_on = True, False
+        self._is_leaving = False  # the next answer is to say "Connection: close"
+        self._is_closing = False  # an answer has said so
 
         # For one request.
         self._head: Head | None = None
         self._parser: Head | ChunkParser | None = None
         self._body: memoryview | None = None
         self._filled = self._charged = 0
-        self._is_busy = self._is_answered = self._awaits_body = False
+        self._is_busy = self._is_answered = self._awaits_body = self._is_streaming = False
         self._stream: list[bytes] = []
         self.request: Request | None = None  # cancelled if the client goes
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        if reason := self.frontend.admit(self, transport):
-            self._refuse(HttpError(reason, 503))
-
     def connection_lost(self, exc: Exception | None) -> None:
-        self.is_lost = True
-        self.frontend.connections.discard(self)
-        self._drop_partial_request()
+        super().connection_lost(exc)
+        self._drop_input()
+        self._refund()
         if self.request is not None:
             self.request.cancel()
-        self._refund()
 
     def pause_writing(self) -> None:
         self._is_writable = False
@@ -84,49 +78,68 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._is_answered:
             self._finish()
 
-    def look(self) -> None:
-        self._quiet_seconds += 1
-        patience = self.frontend.settings.stream_stall_seconds
-        unsent = self.transport.get_write_buffer_size()
-        if self._write_watch.seconds_stalled(self._streamed, unsent) > patience:
-            self.abort()
-        elif self._is_discarding:
-            if self._quiet_seconds > _LINGER_SECONDS:
-                self.abort()
-        elif self._quiet_seconds > STALLED_REQUEST_SECONDS and (
-            self._parser or self._body or self._awaits_body
-        ):
+    def is_busy(self) -> bool:
+        return self._is_busy or self._unread is not None or self._is_midway()
+
+    def refuse(self, reason: str) -> None:
+        self._refuse(HttpError(reason, 503))
+
+    def wind_down(self, patience: float) -> None:
+        """HTTP/1.1 can say so only in an answer. Closing without one may cross a request."""
+        self._is_leaving = True
+        is_idle = self.is_idle()
+
+        def look_again() -> None:
+            if is_idle:
+                self.close_if_idle()
+            if not self._is_over:
+                self.wind_down(patience)
+
+        self.frontend.services.loop.call_later(patience, look_again)
+
+    def end_requests(self, error: ServingError) -> None:
+        if self._is_midway():
+            self._refuse(error)
+
+    def _look_at_requests(self) -> None:
+        if self._quiet_seconds > STALLED_REQUEST_SECONDS and self._is_midway():
             self._refuse(HttpError(f"nothing more came for {STALLED_REQUEST_SECONDS} s", 408))
 
-    def wind_down(self) -> None:
-        self._is_closing = True
-        if not self._is_busy:
-            self.transport.close()
-
-    def abort(self) -> None:
-        self.transport.abort()
+    def _is_midway(self) -> bool:
+        return self._parser is not None or self._body is not None or self._awaits_body
 
     # Reading.
 
     def get_buffer(self, sizehint: int) -> memoryview:
         """A large body is read from the socket straight into the heap."""
-        return self.frontend.read_buffer if self._body is None else self._body[self._filled :]
+        return (
+            self.frontend.read_buffer
+            if self._body is None or self._unread is not None
+            else self._body[self._filled :]
+        )
 
     def buffer_updated(self, nbytes: int) -> None:
         self._quiet_seconds = 0
         try:
-            if self._body is not None:
+            if self._body is not None and self._unread is None:
                 self._note_body(nbytes)
-            elif not self._is_discarding:
-                self._consume(self.frontend.read_buffer[:nbytes].tobytes())
-        except ServingError as error:
-            self._refuse(error)
+            elif not self._is_over and not self._is_closing:
+                data = self.frontend.read_buffer[:nbytes].tobytes()
+                if self._unread is not None:
+                    self._unread.append(data)
+                elif (position := self._consume(data, 0)) < nbytes and not self._is_over:
+                    self._unread = ReadAhead(self._budget, self.transport)
+                    self._unread.append(data[position:])
+                    self._read_on_soon()
+        except Exception as error:
+            self._refuse(as_serving_error(error))
 
-    def _consume(self, data: bytes) -> None:
-        position, end = 0, len(data)
-        while position < end and not self._is_discarding:
-            if self._is_busy or self._unread:
-                return self._keep_for_later(data[position:])
+    def _consume(self, data: bytes, start: int) -> int:
+        """Reads until a request is under way or the turn is used up. Gives the position."""
+        position, end = start, len(data)
+        while position < end and not self._is_busy and not self._is_over:
+            if position > start and not self.frontend.turns.has_time():
+                break
             if self._awaits_body:
                 self._awaits_body = False
                 position = self._begin_body(data, position)
@@ -140,7 +153,7 @@ class HttpConnection(asyncio.BufferedProtocol):
                     position = self._begin_body(data, blank + len(BLANK_LINE))
                 else:
                     position = self._read_head(data, position, text)
-        return None
+        return position
 
     def _read_head(self, data: bytes, start: int, text: bytes) -> int:
         """`text` is the head, if it has come whole and is short enough to be remembered."""
@@ -170,12 +183,13 @@ class HttpConnection(asyncio.BufferedProtocol):
         length, end = head.length, position + head.length
         if length <= INLINE_BYTES and not head.is_chunked:
             if end <= len(data):
-                self.attempt(head.handler, head, data[position:end])
+                self._dispatch(head, data[position:end], length)
                 return end
             if position == len(data) and not head.expects_continue:
                 self._awaits_body = True  # many clients send it apart, and it then comes whole
                 return position
-        self.frontend.budget.check_room(length)
+        if length > INLINE_BYTES:
+            self._budget.check_room(length)
         if head.expects_continue:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if head.is_chunked:
@@ -192,12 +206,16 @@ class HttpConnection(asyncio.BufferedProtocol):
         return position + len(arrived)
 
     def _note_body(self, size: int) -> None:
-        self.charge(size)
-        self._filled += size
         body, head = self._body, self._head
-        if body is not None and head is not None and self._filled == len(body):
+        assert body is not None and head is not None
+        if len(body) > INLINE_BYTES:
+            self._budget.check_room(size)
+        self._budget.used += size
+        self._charged += size
+        self._filled += size
+        if self._filled == len(body):
             self._body = None
-            self.attempt(head.handler, head, body)
+            self._dispatch(head, body, 0)
 
     def _read_chunks(self, parser: ChunkParser, data: bytes, start: int) -> int:
         position = parser.feed(data, start)
@@ -207,7 +225,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             raise HttpError(f"a chunk's header or the trailers exceed {MAX_HEAD_BYTES} bytes", 431)
         if parser.is_complete and self._head is not None:
             self._drop_partial_request()
-            self.attempt(self._head.handler, self._head, memoryview(parser.body))
+            self._dispatch(self._head, memoryview(parser.body), 0)
         return position
 
     def _drop_partial_request(self) -> None:
@@ -215,6 +233,12 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._parser.close()
         self._body = self._parser = None
         self._awaits_body = False
+
+    def _drop_input(self) -> None:
+        self._drop_partial_request()
+        if self._unread is not None:
+            self._unread.clear()
+            self._unread = None
 
     def _check_size(self, size: int) -> None:
         if size > (most := self.frontend.settings.http_max_input_size):
@@ -224,26 +248,38 @@ class HttpConnection(asyncio.BufferedProtocol):
                 Code.TOO_LARGE,
             )
 
-    def _keep_for_later(self, data: bytes) -> None:
-        # Reading goes on for a while, since that is how a client's hang-up is noticed.
-        self._unread += data
-        if len(self._unread) > _READ_AHEAD_BYTES and not self._is_reading_paused:
-            self._is_reading_paused = True
-            self.transport.pause_reading()
+    def _read_on_soon(self) -> None:
+        if self._unread is not None and not self._is_busy and not self._will_read_on:
+            self._will_read_on = True
+            self.frontend.turns.defer(self._read_on)
 
     def _read_on(self) -> None:
-        if self.is_lost or self._is_busy:
+        self._will_read_on = False
+        if self._unread is None or self._is_busy:
             return
-        data, self._unread = bytes(self._unread), bytearray()
-        if self._is_reading_paused:
-            self._is_reading_paused = False
-            self.transport.resume_reading()
         try:
-            self._consume(data)
-        except ServingError as error:
-            self._refuse(error)
+            if self._unread.hand_over(self._consume_kept):
+                self._unread = None
+            self._read_on_soon()
+        except Exception as error:
+            self._refuse(as_serving_error(error))
+
+    def _consume_kept(self, data: bytes, start: int) -> int:
+        if self._body is None:
+            return self._consume(data, start)
+        piece = memoryview(data)[start : start + len(self._body) - self._filled]
+        self._body[self._filled : self._filled + len(piece)] = piece
+        self._note_body(len(piece))
+        return start + len(piece)
 
     # Handling.
+
+    def _dispatch(self, head: Head, body: Body, uncounted: int) -> None:
+        """It counts unchecked, so that a probe gets through. `model_to_run` checks the sum."""
+        size = uncounted + head.size + REQUEST_OVERHEAD_BYTES
+        self._budget.used += size
+        self._charged += size
+        self.attempt(head.handler, head, body)
 
     def attempt(self, handler: Handler, head: Head, body: Body) -> None:
         """Runs a handler, and answers for it if it raises."""
@@ -254,45 +290,59 @@ class HttpConnection(asyncio.BufferedProtocol):
         except StillLoading as loading:
             loading.then(lambda: self.attempt(handler, head, body))
         except Exception as error:
-            self.reply_error(as_serving_error(error))
+            if (request := self.request) is not None and request.model is not None:
+                request.cancel(as_serving_error(error))  # a model has it, and must let it go
+            else:
+                self.reply_error(as_serving_error(error))
 
     def charge(self, size: int) -> None:
-        self.frontend.budget.charge(size)
-        self._charged += size
+        if not self.is_lost:  # or nobody would give it back
+            self._budget.charge(size)
+            self._charged += size
 
     def _refund(self) -> None:
-        self.frontend.budget.used -= self._charged
+        self._budget.used -= self._charged
         self._charged = 0
 
     # Writing.
 
     def reply(self, status: int, fields: bytes = b"", *parts: Body) -> None:
         """`fields` are header lines. The transport keeps each part's block until it is sent."""
-        if self.is_lost:
+        if self._is_over or self._is_answered or not self._is_busy:
             return
         size = 0
         for part in parts:
             size += len(part)
-        start = answer_head(status, fields, size, self._connection_field())
-        if self._head is not None and self._head.wants_only_head:
-            self.transport.write(start)
-        elif size <= _JOINED_BYTES:
-            self.transport.write(b"".join((start, *parts)))
-        else:
-            self.transport.writelines([start, *parts])
-        self._finish()
+        try:
+            start = self._answer_head(status, fields, size)
+            if self._head is not None and self._head.wants_only_head:
+                self.transport.write(start)
+            elif size <= _JOINED_BYTES:
+                self.transport.write(b"".join((start, *parts)))
+            else:
+                self.transport.writelines([start, *parts])
+            self._written += size
+            self._finish()
+        except Exception as error:
+            self.break_off(error)
 
     def reply_error(self, error: ServingError) -> None:
-        status = error.status if isinstance(error, HttpError) else HTTP_STATUS[error.code]
-        self.reply(status, JSON, error_json(error))
+        if self._is_streaming:
+            self.abort()  # the status has gone out. A body without its last chunk is an error.
+        elif isinstance(error, HttpError):
+            self.reply(error.status, JSON + error.fields, error_json(error))
+        else:
+            self.reply(HTTP_STATUS[error.code], JSON, error_json(error))
 
     def begin_stream(self, status: int, fields: bytes) -> None:
         assert self._head is not None
+        self._is_streaming = True
         # HTTP/1.0 has no chunks: there the body ends when the connection does.
         self._is_closing |= not self._head.is_modern
         fields += b"Transfer-Encoding: chunked\r\n" if self._head.is_modern else b""
-        if not self.is_lost:
-            self.transport.write(answer_head(status, fields, None, self._connection_field()))
+        fields += b"X-Accel-Buffering: no\r\n"  # or nginx holds the stream back until it ends
+        if not self._is_over:
+            self.transport.write(self._answer_head(status, fields, None))
 
     def stream(self, data: bytes) -> None:
         """All that is streamed in one turn of the loop goes out as one chunk."""
@@ -302,7 +352,8 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def end_stream(self) -> None:
         self._write_chunk()
-        if not self.is_lost:
+        self._is_streaming = False
+        if not self._is_over:
             if self._head is not None and self._head.is_modern:
                 self.transport.write(b"0\r\n\r\n")
             self._finish()
@@ -311,19 +362,25 @@ class HttpConnection(asyncio.BufferedProtocol):
         return self.transport.get_write_buffer_size() + sum(map(len, self._stream))
 
     def _write_chunk(self) -> None:
-        data = b"".join(self._stream)
-        self._stream.clear()
-        if data and not self.is_lost and self._head is not None:
-            chunk = b"%x\r\n%b\r\n" % (len(data), data) if self._head.is_modern else data
-            self._streamed += len(chunk)
-            self.transport.write(chunk)
+        parts, self._stream = self._stream, []
+        size = sum(map(len, parts))
+        if size and not self._is_over and self._head is not None:
+            try:
+                if self._head.is_modern:
+                    parts = [b"%x\r\n" % size, *parts, b"\r\n"]
+                self._written += sum(map(len, parts))
+                self.transport.writelines(parts if size > _JOINED_BYTES else [b"".join(parts)])
+            except Exception as error:
+                self.break_off(error)
 
-    def _connection_field(self) -> bytes:
+    def _answer_head(self, status: int, fields: bytes, size: int | None) -> bytes:
         head = self._head
-        if self._is_closing or head is None or not head.keeps_alive:
-            self._is_closing = True
-            return b"Connection: close\r\n"
-        return b"" if head.is_modern else b"Connection: keep-alive\r\n"
+        is_last = self._is_closing or (self._is_leaving and self._unread is None)
+        if is_last or head is None or not head.keeps_alive:
+            self._is_closing, connection = True, b"Connection: close\r\n"
+        else:
+            connection = b"" if head.is_modern else b"Connection: keep-alive\r\n"
+        return answer_head(status, fields, size, self.frontend.date_field, connection)
 
     def _finish(self) -> None:
         """Goes on to the next request, once the client has taken most of this answer."""
@@ -332,24 +389,28 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._is_answered:
             return
         self._is_busy = False
-        if self._charged:
-            self._refund()
-        if self._is_discarding:
-            if self.transport.can_write_eof():
-                self.transport.write_eof()
-        elif self._is_closing:
-            self._is_discarding = True
-            self.transport.close()
-        elif self._unread:
-            self.frontend.services.loop.call_soon(self._read_on)
+        self._refund()
+        if self._is_closing:
+            self._close()
+        elif self._unread is not None:
+            self._read_on_soon()
+        else:
+            self._idle[self] = None
+            self._idle.move_to_end(self)
+
+    def _close(self) -> None:
+        has_asked = self._head is not None and not self._head.keeps_alive and self._unread is None
+        self._drop_input()
+        if has_asked and self._written <= _JOINED_BYTES:
+            self._is_over = True
+            self.transport.close()  # the client sends no more, and the answer has left
+        elif not self._is_over:
+            self._close_when_sent()
 
     def _refuse(self, error: ServingError) -> None:
-        """Answers a request that cannot be read to its end, and lets the rest of it run out.
-
-        Closing at once would reset the connection, and the client would never see the reason.
-        """
-        self._drop_partial_request()
-        self._head = None
-        self._is_discarding = True
-        self._quiet_seconds = 0
-        self.reply_error(error)
+        """Answers a request that cannot be read to its end, and ends the connection."""
+        self._drop_input()
+        self._is_closing = True
+        if not self._is_busy:  # otherwise the answer under way is the last
+            self._head, self._is_busy = None, True
+            self.reply_error(error)

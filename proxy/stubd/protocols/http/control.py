@@ -17,13 +17,14 @@ from stubd.repository.overrides import FILE_PREFIX
 Document = dict[str, Any]  # the request's body; empty if it has none
 
 
-async def live(frontend: Frontend, document: Document) -> None:
-    pass
+async def live(frontend: Frontend, document: Document) -> Any:
+    return {"live": True}  # Triton's clients read only the status; KServe's read the body
 
 
-async def ready(frontend: Frontend, document: Document) -> None:
+async def ready(frontend: Frontend, document: Document) -> Any:
     if not await frontend.repository.is_ready():
         raise HttpError("the server is not ready", 400)
+    return {"ready": True}
 
 
 async def model_ready(frontend: Frontend, document: Document, name: str, version: str) -> None:

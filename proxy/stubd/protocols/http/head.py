@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD_BYTES = 64 << 10
 BLANK_LINE = b"\r\n\r\n"
+_STEP_BYTES = 16 << 10  # they may hold thousands of chunks, and each is a call into Python
 _LONGEST_LENGTH = len(str(1 << 64))
 
 Body = bytes | memoryview
@@ -25,9 +26,10 @@ Handler = Callable[["HttpConnection", "Head", Body], None]
 class HttpError(ServingError):
     """A refusal with a status that only HTTP has."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, fields: bytes = b"") -> None:
         super().__init__(message)
         self.status = status
+        self.fields = fields  # header lines
 
 
 class Parser:
@@ -44,10 +46,10 @@ class Parser:
         if self.size and position < len(BLANK_LINE) - 1:
             end = position + 1
         else:
-            found = data.find(
-                BLANK_LINE, max(position - len(BLANK_LINE) + 1, 0) if self.size else position
-            )
-            end = len(data) if found < 0 else found + len(BLANK_LINE)
+            start = max(position - len(BLANK_LINE) + 1, 0) if self.size else position
+            end = min(position + _STEP_BYTES, len(data))
+            if (found := data.find(BLANK_LINE, start, end)) >= 0:
+                end = found + len(BLANK_LINE)
         self.size += end - position
         try:
             self._parser.feed_data(memoryview(data)[position:end])

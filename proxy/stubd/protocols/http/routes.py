@@ -12,7 +12,7 @@ import orjson
 
 from stubd.errors import ServingError
 from stubd.faults import as_serving_error
-from stubd.protocols.frontend import Frontend, check_key
+from stubd.protocols.frontend import Frontend, check_key, shutting_down
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
@@ -113,10 +113,12 @@ _ROUTES = [
 ]
 
 
-def find_api_route(frontend: Frontend, head: Head) -> Handler:
+def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Handler:
     try:
         route, head.arguments = _match(head.method, head.target.partition(b"?")[0])
         check_key(frontend.settings.http_restricted_api.get(route.api), head.headers)
+        if route.api == "inference" and not infers:
+            raise shutting_down()
         handler = converting(route.handler, head) if route.has_tensors else route.handler
         return decoding(handler, head)
     except ServingError as error:
@@ -124,11 +126,16 @@ def find_api_route(frontend: Frontend, head: Head) -> Handler:
         return _refusing(error.with_traceback(None))
 
 
+def find_route_while_stopping(frontend: Frontend, head: Head) -> Handler:
+    """For a client that connects to a server which is already stopping."""
+    return find_api_route(frontend, head, infers=False)
+
+
 def find_metrics_route(frontend: Frontend, head: Head) -> Handler:
     if head.target.partition(b"?")[0].rstrip(b"/") != b"/metrics":
         return _refusing(HttpError("Not Found: this port serves only /metrics", 404))
     if head.method not in (b"GET", b"HEAD"):
-        return _refusing(HttpError("Method Not Allowed: use GET", 405))
+        return _refusing(_wrong_method("GET"))
     return _scrape
 
 
@@ -142,11 +149,15 @@ def _match(method: bytes, target: bytes) -> tuple[_Route, dict[str, str]]:
     for route in _ROUTES:
         if found := re.fullmatch(route.pattern, path):
             if method.decode().replace("HEAD", "GET") not in route.methods.split():
-                raise HttpError(
-                    f"Method Not Allowed: use {route.methods.replace(' ', ' or ')}", 405
-                )
+                raise _wrong_method(route.methods)
             return route, {key: unquote(text) for key, text in found.groupdict("").items()}
     raise HttpError("Not Found", 404)
+
+
+def _wrong_method(methods: str) -> HttpError:
+    allowed = ", ".join(methods.replace("GET", "GET HEAD").split())
+    message = f"Method Not Allowed: use {methods.replace(' ', ' or ')}"
+    return HttpError(message, 405, f"Allow: {allowed}\r\n".encode())
 
 
 def _refusing(error: ServingError) -> Handler:

@@ -1,0 +1,86 @@
+"""Which connections stay open, within --max-connections and the limit on file descriptors."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stubd.protocols.connection import Connection
+    from stubd.settings import Settings
+
+_SPARE_DESCRIPTORS = 64  # for stubs that have to be replaced, and for refusals
+_MOST_REFUSED = 8  # that stay open until their clients have read the reason
+_FEWEST_CONNECTIONS = 8  # probes must get through even if models hold all but the spare descriptors
+_DESCRIPTORS = "/proc/self/fd"
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.admitted: set[Connection] = set()
+        # Longest idle first. A connection that turns busy stays here until a search meets it,
+        # so neither a request nor a search costs more when there are more connections.
+        self.idle: OrderedDict[Connection, None] = OrderedDict()
+        self._refused: dict[Connection, None] = {}
+        self._settings = settings
+        self._other_descriptors = 0  # that were open at the last count
+
+    def everyone(self) -> list[Connection]:
+        return [*self.admitted, *self._refused]
+
+    def admit(self, connection: Connection) -> str | None:
+        """Closes idle connections to make room. Gives the reason if there is still none."""
+        self.admitted.add(connection)
+        # The kernel gives out the lowest free number, so all below this one are in use.
+        if connection.descriptor >= _usable_descriptors() >= self._open_descriptors():
+            self.count_descriptors()
+        if reason := self.make_room():
+            self.admitted.remove(connection)
+            self._refused[connection] = None
+            if len(self._refused) > _MOST_REFUSED:
+                oldest = next(iter(self._refused))
+                self.forget(oldest)
+                oldest.abort()
+        else:
+            self.idle[connection] = None
+        return reason
+
+    def forget(self, connection: Connection) -> None:
+        self.admitted.discard(connection)
+        self.idle.pop(connection, None)
+        self._refused.pop(connection, None)
+
+    def make_room(self) -> str | None:
+        """Closes the longest idle connections. Names the limit that is exceeded even so."""
+        while (reason := self._exceeded_limit()) and self.idle:
+            connection, _ = self.idle.popitem(last=False)
+            if connection in self.admitted:
+                connection.close_if_idle()
+        return reason
+
+    def count_descriptors(self) -> None:
+        try:
+            # Since Linux 6.2 the folder's size is the count, which spares listing it.
+            count = os.stat(_DESCRIPTORS).st_size or len(os.listdir(_DESCRIPTORS))
+        except OSError:
+            count = _usable_descriptors() + 1  # there is not even one to list them with
+        self._other_descriptors = count - len(self.admitted) - len(self._refused)
+
+    def _open_descriptors(self) -> int:
+        return self._other_descriptors + len(self.admitted)
+
+    def _exceeded_limit(self) -> str | None:
+        count = len(self.admitted)
+        if count > (most := self._settings.max_connections):
+            return f"the server has {most} connections, and none is idle (--max-connections)"
+        if count > _FEWEST_CONNECTIONS and self._open_descriptors() > _usable_descriptors():
+            most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            return f"the server is near its limit of {most} file descriptors (ulimit -n)"
+        return None
+
+
+def _usable_descriptors() -> int:
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return most - min(_SPARE_DESCRIPTORS, most // 3)

@@ -1,5 +1,8 @@
 """Kill the stubs of a server under mixed load, and check that it keeps its promises.
 
+After a first round of kills alone, each round adds one trouble: the models' files are edited, the
+proxy's limits are lowered, or readers stall.
+
 The seed fixes the payloads and the pauses between kills; the kernel's scheduling still varies.
 Exits with 1 on any breach, and then keeps the server's log.
 """
@@ -7,24 +10,34 @@ Exits with 1 on any breach, and then keeps the server's log.
 import argparse
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from chaos.checks import Row
+from chaos.edits import Edits
 from chaos.killer import Killer
 from chaos.report import Findings, judge
 from chaos.repository import MODEL_SOURCE
 from chaos.rounds import Rounds
 from chaos.server import Server
+from chaos.shortages import Shortages
+from chaos.stalls import Stalls
 
 _KILLS_PER_ROUND = 100
 _SECONDS_PER_KILL = 2  # a bound: it is about a tenth of this
 _SECONDS_TO_SPARE = 90
+_SECONDS_TO_REPLACE = 0.5
+_TROUBLES = ["edits", "limits", "stalls"]
+
+Trouble = Edits | Shortages | Stalls
 
 
 def main() -> int:
     arguments = _parse_arguments()
-    trial = partial(_run, kills=arguments.kills, seed=arguments.seed)
+    names = arguments.trouble or _TROUBLES
+    trial = partial(_run, kills=arguments.kills, seed=arguments.seed, trouble_names=names)
     return judge(trial, arguments.model.read_text(), arguments.seed)
 
 
@@ -35,6 +48,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--model", type=Path, default=MODEL_SOURCE, help="an altered copy of chaos/model.py"
     )
+    parser.add_argument(
+        "--trouble", action="append", choices=_TROUBLES, help="may be repeated (default: all)"
+    )
     arguments = parser.parse_args()
     if min(arguments.kills, arguments.seed) < 0:
         parser.error("--kills and --seed must be 0 or more")
@@ -43,19 +59,44 @@ def _parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def _run(server: Server, kills: int, seed: int) -> Findings:
+def _run(server: Server, kills: int, seed: int, trouble_names: list[str]) -> Findings:
     rounds, killer = Rounds(server, seed), Killer(server, seed)
     deadline = time.monotonic() + _SECONDS_TO_SPARE + kills * _SECONDS_PER_KILL
-    before = None
-    for goal in [*range(min(kills // 4, _KILLS_PER_ROUND), kills, _KILLS_PER_ROUND), kills]:
-        rounds.play(partial(killer.kill_until, goal, deadline))
-        before = before or rounds.usage_at_rest()
-        print(f"{killer.kills} kills, {rounds.tally.answered} answers", file=sys.stderr)
-        if time.monotonic() > deadline:
+    offered: list[Trouble] = [
+        Edits(server, seed),
+        Shortages(server, rounds, seed),
+        Stalls(server, rounds),
+    ]
+    troubles = [offered[_TROUBLES.index(name)] for name in dict.fromkeys(trouble_names)]
+    rounds.play(partial(killer.kill_until, min(kills // 4, _KILLS_PER_ROUND), deadline))
+    before = rounds.usage_at_rest()
+    per_round = min(max((kills - killer.kills) // len(troubles), 1), _KILLS_PER_ROUND)
+    played = []
+    for trouble in cycle(troubles):
+        if killer.kills >= kills or time.monotonic() > deadline:
             break
-    assert before is not None
+        goal = min(killer.kills + per_round, kills)
+        meanwhile = partial(_kill_amid, trouble, killer, goal, deadline)
+        rounds.play(meanwhile, is_short=isinstance(trouble, Shortages))
+        played.append(trouble)
+        print(f"{killer.kills} kills, {rounds.tally.answered} answers", file=sys.stderr)
     done = Row("stubs killed", str(killer.kills), f"{kills} due", killer.kills < kills)
-    return [done, *rounds.finish(before, killer.kills)], rounds.tally.examples
+    rows = [row for trouble in dict.fromkeys(played) for row in trouble.rows()]
+    return [done, *rows, *rounds.finish(before, killer)], rounds.tally.examples
+
+
+def _kill_amid(trouble: Trouble, killer: Killer, goal: int, deadline: float) -> None:
+    # One kill comes first, so that the stubs' template does not start under a lowered limit.
+    killer.kill_until(killer.kills + 1, deadline)
+    time.sleep(_SECONDS_TO_REPLACE)
+    with ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(killer.kill_until, goal, deadline)
+        trouble.disturb()
+        while not killing.done():
+            trouble.disturb()
+    killing.result()
+    time.sleep(_SECONDS_TO_REPLACE)
+    trouble.end()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from chaos.ledger import Executions
@@ -20,9 +20,14 @@ UNRECORDED = "answers with no execution"
 UNSTARTED = "failed before they started"
 UNEXPLAINED = "failures that no kill explains"
 FAULTS = "faults in the server's log"
+UNKILLED = "stubs that died without a kill"
 
 _KILLED = re.compile(r"model '(\w+)' failed: the stub .* killed by SIGKILL.*\(crash (\w+)\)")
 _STATE_LOST = re.compile(r"its state was lost: the stub .* killed by SIGKILL")
+_SHORTAGE = re.compile(
+    r"out of memory|short of resources|Too many open files|Cannot allocate memory"
+)
+_DEATH = re.compile(r"the stub \(pid (\d+)\) .*; see `stubd crashes")
 _FAULT = re.compile(
     r"internal error|background task failed|Exception in callback|cannot be handled"
 )
@@ -48,12 +53,15 @@ class Tally:
     """Takes a run round by round, and keeps only counts and the first example of each breach."""
 
     def __init__(self) -> None:
-        self.answered = self.failed = 0
+        self.answered = self.failed = self.refused = 0
         self.instants = 0  # kills between a stub's taking a batch and the model's first line
         self.breaches: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
 
-    def add(self, outcomes: Iterable[Outcome], executions: Executions) -> None:
+    def add(
+        self, outcomes: Iterable[Outcome], executions: Executions, *, is_short: bool = False
+    ) -> None:
+        """`is_short`: the proxy's limits were lowered in this round."""
         for execution, count in executions.items():
             if count > 1:
                 self._note(TWICE, execution)
@@ -62,7 +70,9 @@ class Tally:
             self.failed += bool(outcome.error)
             if not outcome.is_right:
                 self._note(WRONG, outcome)
-            if outcome.endings != 1:
+            if is_short and _is_fair_refusal(outcome, executions):
+                self.refused += 1
+            elif outcome.endings != 1:
                 self._note(UNENDED, outcome)
             elif not outcome.error:
                 self.answered += 1
@@ -75,9 +85,12 @@ class Tally:
         for (model, _), lost in victims.items():
             self._judge_crash(model, lost, executions)
 
-    def add_log(self, lines: Iterable[str]) -> None:
-        for line in filter(_FAULT.search, lines):
-            self._note(FAULTS, line.strip())
+    def add_log(self, lines: Iterable[str], killed_pids: Container[int]) -> None:
+        for line in lines:
+            if _FAULT.search(line):
+                self._note(FAULTS, line.strip())
+            if (death := _DEATH.search(line)) and int(death[1]) not in killed_pids:
+                self._note(UNKILLED, line.strip())
 
     def rows(self, kills: int) -> list[Row]:
         # A server that failed each stub's next request would show as an instant in most kills.
@@ -85,9 +98,19 @@ class Tally:
         return [
             Row("requests answered", str(self.answered), "1 or more", not self.answered),
             Row("requests failed", str(self.failed)),
+            Row("  of them, for want of resources", str(self.refused)),
             *(
                 Row(name, str(self.breaches[name]), "0", name in self.breaches)
-                for name in (WRONG, UNENDED, TWICE, UNRECORDED, UNSTARTED, UNEXPLAINED, FAULTS)
+                for name in (
+                    WRONG,
+                    UNENDED,
+                    TWICE,
+                    UNRECORDED,
+                    UNSTARTED,
+                    UNEXPLAINED,
+                    UNKILLED,
+                    FAULTS,
+                )
             ),
             Row(
                 "kills just before a model's first line",
@@ -110,6 +133,13 @@ class Tally:
     def _note(self, breach: str, example: object) -> None:
         self.breaches[breach] += 1
         self.examples.setdefault(breach, str(example))
+
+
+def _is_fair_refusal(outcome: Outcome, executions: Executions) -> bool:
+    """An error that names the shortage, or an idle connection closed as the request set out."""
+    if outcome.is_cut:
+        return not any(executions[stage, outcome.id] for stage in stages_of(outcome.model))
+    return outcome.endings == 1 and bool(_SHORTAGE.search(outcome.error))
 
 
 def growth_rows(before: Usage, after: Usage) -> list[Row]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import http.client
 import json
+import re
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +16,10 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 PATIENCE_SECONDS = 60
 _HEADER_LENGTH = "Inference-Header-Content-Length"
+# grpcio's own words. Their code is UNAVAILABLE, which the server's errors have too.
+_CONNECTION_LOST = re.compile(
+    r"Socket closed|Connection reset|Broken pipe|GOAWAY|failed to connect|End of TCP stream", re.I
+)
 _GRPC_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
@@ -38,10 +44,13 @@ class Reply:
     answers: list[bytes] = field(default_factory=list)
     error: str = ""
     endings: int = 1
+    is_cut: bool = False  # the connection closed, and the server had not said why
 
 
 class HttpClient:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, read_on: threading.Event | None = None) -> None:
+        """With `read_on`, it reads only the start of an answer until that is set."""
+        self._read_on = read_on
         self._connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
 
     def close(self) -> None:
@@ -51,11 +60,13 @@ class HttpClient:
         try:
             self._send(question)
             response = self._connection.getresponse()
+            if self._read_on:
+                self._read_on.wait()
             response.read(int(response.headers.get(_HEADER_LENGTH, 0)))
             body = response.read()
         except (OSError, http.client.HTTPException) as error:
             self.close()
-            return Reply(error=repr(error), endings=0)
+            return Reply(error=repr(error), endings=0, is_cut=isinstance(error, ConnectionError))
         if response.status != 200:
             return Reply(error=json.loads(body)["error"])
         return Reply([body])
@@ -93,7 +104,9 @@ class HttpClient:
 
 
 class GrpcClient:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, read_on: threading.Event | None = None) -> None:
+        """With `read_on`, it reads only the start of an answer until that is set."""
+        self._read_on = read_on
         self._channel = grpc.insecure_channel(f"127.0.0.1:{port}", _GRPC_OPTIONS)
         self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
 
@@ -104,8 +117,7 @@ class GrpcClient:
         try:
             response = self._service.ModelInfer(_message(question), timeout=PATIENCE_SECONDS)
         except grpc.RpcError as error:
-            gave_up = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            return Reply(error=error.details(), endings=0 if gave_up else 1)
+            return _ended_by(error, Reply(endings=0))
         return Reply(list(response.raw_output_contents))
 
     def abandon(self, question: Question, seconds: float, *, midway: bool) -> None:
@@ -131,8 +143,10 @@ class StreamClient(GrpcClient):
                 reply.answers += response.raw_output_contents
                 reply.error = reply.error or each.error_message
                 reply.endings += response.parameters["triton_final_response"].bool_param
+                if self._read_on:
+                    self._read_on.wait()
         except grpc.RpcError as error:
-            reply.error = error.details()
+            return _ended_by(error, reply)
         return reply
 
     def ask_many(self, question: Question, count: int) -> Iterator[str]:
@@ -142,6 +156,14 @@ class StreamClient(GrpcClient):
 
     def _start(self, question: Question) -> grpc.Future:
         return self._service.ModelStreamInfer(iter([_message(question)]))
+
+
+def _ended_by(error: grpc.RpcError, reply: Reply) -> Reply:
+    reply.error = error.details()
+    reply.is_cut = bool(_CONNECTION_LOST.search(reply.error))
+    if not reply.is_cut and error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+        reply.endings += 1
+    return reply
 
 
 def _message(question: Question) -> service_pb2.ModelInferRequest:

@@ -22,6 +22,7 @@ class Killer:
         self._futile: Counter[str] = Counter()  # by instance
         self._victims: set[psutil.Process] = set()  # which may take a while to vanish
         self.kills = 0
+        self.killed_pids: set[int] = set()
 
     def kill_until(self, kills: int, deadline: float) -> None:
         while self.kills < kills and time.monotonic() < deadline:
@@ -46,5 +47,6 @@ class Killer:
             name, stub, has_worked = self._random.choice(targets)
             stub.kill()
             self._victims.add(stub)
+            self.killed_pids.add(stub.pid)
             self._futile[name] = 0 if has_worked else self._futile[name] + 1
             self.kills += 1

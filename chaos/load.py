@@ -57,18 +57,24 @@ class Outcome(NamedTuple):
     error: str = ""
     endings: int = 1
     has_history: bool = False  # it continues a sequence
+    is_cut: bool = False
 
 
 @contextmanager
 def load(server: Server, seed: int, pause: float) -> Iterator[list[Outcome]]:
-    """Runs while the block does. The list is whole after it."""
+    """Runs while the block does. The list grows meanwhile, and is whole after it."""
     outcomes: list[Outcome] = []
     stop = threading.Event()
 
     def run(traffic: Traffic, random: np.random.Generator) -> None:
         with closing(traffic.connect(server)) as client:
+            sequence = _next_number()
             while True:
-                outcomes.extend(_converse(client, traffic, random))
+                conversation = list(_converse(client, traffic, sequence, random))
+                outcomes.extend(conversation)
+                # A sequence that a shortage broke off holds its place until it is started again.
+                if not conversation[-1].error or "SIGKILL" in conversation[-1].error:
+                    sequence = _next_number()
                 if stop.wait(pause):
                     return
 
@@ -88,11 +94,21 @@ def stray_question(model: str, size: int) -> Question:
     return Question(model, str(_next_number()), _sealed(np.zeros(size, np.uint32)))
 
 
+def ask_for_copies(client: HttpClient | GrpcClient, model: str, copies: int) -> Outcome:
+    """A request for its answer many times over: in one tensor, or as the responses of a stream."""
+    values = np.arange(max(_MIXED), dtype=np.uint32)
+    question = Question(model, str(_next_number()), _sealed(values), {"copies": copies})
+    reply = client.ask(question)
+    whole, expected = b"".join(reply.answers), _sealed(values + np.uint32(1))
+    is_right = whole == expected * (len(reply.answers) if reply.error else copies)
+    return Outcome(model, question.id, is_right, reply.error, reply.endings, is_cut=reply.is_cut)
+
+
 def _converse(
-    client: HttpClient | GrpcClient, traffic: Traffic, random: np.random.Generator
+    client: HttpClient | GrpcClient, traffic: Traffic, sequence: int, random: np.random.Generator
 ) -> Iterator[Outcome]:
     """One request, or one sequence up to its end or its first failure."""
-    model, sequence = traffic.model, _next_number()
+    model = traffic.model
     for step in range(1, _SEQUENCE_STEPS + 1 if model == "sequence" else 2):
         values = random.integers(1 << 32, size=random.choice(traffic.sizes), dtype=np.uint32)
         parameters: dict[str, int | bool] = {}
@@ -110,7 +126,9 @@ def _converse(
         reply = client.ask(question)
         expected = [_sealed(values + np.uint32(each)) for each in additions]
         is_right = reply.answers == (expected[: len(reply.answers)] if reply.error else expected)
-        yield Outcome(model, question.id, is_right, reply.error, reply.endings, step > 1)
+        yield Outcome(
+            model, question.id, is_right, reply.error, reply.endings, step > 1, reply.is_cut
+        )
         if reply.error:
             return
 

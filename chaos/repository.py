@@ -20,6 +20,7 @@ _CONFIGS = {
     "spared": 'parameters { key: "SPARE_INSTANCES" value { string_value: "1" } }',
     "batched": "dynamic_batching { max_queue_delay_microseconds: 500 }",
     "caller": "",
+    "loud": "",
     "stream": "model_transaction_policy { decoupled: true }",
     "sequence": """sequence_batching {
       max_sequence_idle_microseconds: 600000000 oldest { max_candidate_sequences: 8 }
@@ -46,3 +47,5 @@ def write_repository(folder: Path, source: str) -> None:
         )
         if name != "ensemble":
             (folder / name / "1" / "model.py").write_text(source)
+            for sibling in "1/imported_early.py", "imported_late.py":
+                (folder / name / sibling).write_text("UNIT = 1\n")

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 
 from chaos.checks import Row, Tally, growth_rows
-from chaos.load import PAUSE_SECONDS, load
+from chaos.killer import Killer
+from chaos.load import PAUSE_SECONDS, Outcome, load
 from chaos.server import Server, Usage
 
 _STEADY_SECONDS = 4.5  # idle tensor memory is given back within two trims, 2 s apart
@@ -21,20 +22,23 @@ class Rounds:
         self._pause = pause
         self._played = 0
         self.tally = Tally()
+        self.outcomes: list[Outcome] = []  # of the round under way
 
-    def play(self, meanwhile: Callable[[], object] = lambda: None) -> None:
+    def play(
+        self, meanwhile: Callable[[], object] = lambda: None, *, is_short: bool = False
+    ) -> None:
         """Each client asks at least once, and goes on until `meanwhile` returns."""
         self._played += 1
-        with load(self._server, self._seed << 32 | self._played, self._pause) as outcomes:
+        with load(self._server, self._seed << 32 | self._played, self._pause) as self.outcomes:
             meanwhile()
-        self.tally.add(outcomes, self._server.ledger.take())
+        self.tally.add(self.outcomes, self._server.ledger.take(), is_short=is_short)
 
-    def finish(self, before: Usage, kills: int) -> list[Row]:
+    def finish(self, before: Usage, killer: Killer) -> list[Row]:
         self.play()  # every model must serve again
         growth = growth_rows(before, self.usage_at_rest())
         with self._server.log.open(errors="replace") as lines:
-            self.tally.add_log(lines)
-        return [*self.tally.rows(kills), *growth]
+            self.tally.add_log(lines, killer.killed_pids)
+        return [*self.tally.rows(killer.kills), *growth]
 
     def usage_at_rest(self) -> Usage:
         """Compare with one taken after a first round, once caches and allocators have filled."""

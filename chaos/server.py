@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from chaos.ledger import Ledger
+from chaos.log_reader import LogReader
 from chaos.repository import write_repository
 from stubd_shm.launch import STUB_TITLE
 
@@ -36,16 +37,17 @@ class Usage(NamedTuple):
 
 
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], log: Path, ledger: Ledger) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], log: LogReader, ledger: Ledger) -> None:
         self._process = process
         self.proxy = psutil.Process(process.pid)
-        self.log = log
-        self.models = log.with_name("models")
+        self.log_reader, self.log = log, log.path
+        self.models = log.path.with_name("models")
         self.ledger = ledger
         self.http_port, self.grpc_port = self._port("http"), self._port("grpc")
 
     def require_running(self) -> None:
         if self._process.poll() is not None:
+            self.log_reader.wait_for_end()
             ending = self.log.read_text(errors="replace")[-3000:]
             raise ServerGone(f"the server exited with status {self._process.returncode}:\n{ending}")
 
@@ -102,10 +104,10 @@ def serve(folder: Path, model_source: str) -> Iterator[Server]:
 @contextmanager
 def start(folder: Path, *extra_flags: str, wrapper: Sequence[str] = ()) -> Iterator[Server]:
     """On the models that `folder` has already. `wrapper` is a command that ends in an exec."""
-    ledger, log = Ledger(folder / "ledger"), folder / "server.log"
+    ledger, log = Ledger(folder / "ledger"), LogReader(folder / "server.log")
     flags = ["--host=127.0.0.1", *(f"--{name}-port=0" for name in ("http", "grpc", "metrics"))]
     flags += ["--model-control-mode=explicit", *extra_flags]
-    with log.open("wb") as output:
+    with open(log.writing_end, "wb") as output:
         process = subprocess.Popen(
             [*wrapper, sys.executable, "-m", "stubd", "serve", folder / "models", *flags],
             stdin=subprocess.DEVNULL,
@@ -121,3 +123,4 @@ def start(folder: Path, *extra_flags: str, wrapper: Sequence[str] = ()) -> Itera
             process.wait(_SECONDS_TO_START_OR_STOP)
         finally:
             process.kill()
+            log.wait_for_end()

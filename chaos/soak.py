@@ -45,7 +45,7 @@ def _run(server: Server, minutes: float, seed: int, pause: float) -> Findings:
         usages.append(rounds.usage_at_rest())
         passed = (time.monotonic() - began) / 60
         print(f"{passed:.1f} min, {rounds.tally.answered} answers, {usages[-1]}", file=sys.stderr)
-    rows = [*disturbances.rows(), *rounds.finish(usages[0], disturbances.killer.kills)]
+    rows = [*disturbances.rows(), *rounds.finish(usages[0], disturbances.killer)]
     if disturbances.reload_errors:
         rounds.tally.examples[FAILED_RELOADS] = disturbances.reload_errors[0]
     return rows, rounds.tally.examples

@@ -24,9 +24,9 @@ def chaos(tmp_path, *arguments, module="chaos"):
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
-def breaches(outcomes, executions):
+def breaches(outcomes, executions, **options):
     tally = Tally()
-    tally.add([Outcome("plain", "0"), *outcomes], Counter([("plain", "0"), *executions]))
+    tally.add([Outcome("plain", "0"), *outcomes], Counter([("plain", "0"), *executions]), **options)
     return [row.name for row in tally.rows(kills=10) if row.is_breach]
 
 
@@ -35,6 +35,8 @@ def test_a_short_run_keeps_every_promise(tmp_path):
     run = chaos(tmp_path, "--kills=16", "--seed=1")
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"stubs killed +16 ", run.stdout)
+    for trouble in "files edited", "limits lowered", "readers stalled":
+        assert re.search(rf"{trouble} +[1-9]", run.stdout)
 
 
 @pytest.mark.timeout(300)
@@ -87,6 +89,30 @@ def test_what_a_kill_must_cost_is_no_breach():
         Outcome("sequence", "3", error=LOST, has_history=True),
     ]
     assert breaches(outcomes, [("caller", "1"), ("plain", "1")]) == []
+
+
+@pytest.mark.parametrize(
+    ("outcome", "has_run", "found"),
+    [
+        (Outcome("plain", "1", error="the server is out of memory"), True, []),
+        (Outcome("plain", "1", error="reset", endings=0, is_cut=True), False, []),
+        (Outcome("plain", "1", error="reset", endings=0, is_cut=True), True, [checks.UNENDED]),
+        (Outcome("plain", "1", error="timed out", endings=0), False, [checks.UNENDED]),
+        (Outcome("stream", "1", error="out of memory", endings=2), False, [checks.UNENDED]),
+        (Outcome("plain", "1", error="internal error"), False, [checks.UNEXPLAINED]),
+    ],
+)
+def test_a_shortage_excuses_only_a_clear_error_or_a_request_that_never_ran(outcome, has_run, found):
+    executions = [("plain", "1")] * has_run
+    assert breaches([outcome], executions, is_short=True) == found
+    assert breaches([outcome], executions)
+
+
+def test_a_death_that_the_run_did_not_cause_is_a_breach():
+    tally = Tally()
+    lines = [f"the stub (pid {pid}) was killed; see `stubd crashes a`" for pid in (7, 8)]
+    tally.add_log(lines, killed_pids={7})
+    assert tally.breaches == {checks.UNKILLED: 1}
 
 
 @pytest.mark.parametrize("field", Usage._fields)

@@ -52,10 +52,17 @@ class Extents:
 
 
 class Allocator:
+    """`_sizes` is the record of what is in use, and `_extents` an index of the rest.
+
+    A KeyboardInterrupt or a MemoryError can cut an update of the index short at any line. The next
+    call then finds `_is_updating` still set, and rebuilds the index from the record.
+    """
+
     def __init__(self, heap: Heap, zone: int) -> None:
         self._heap = heap
         self._base = zone * ZONE_BYTES
-        self._arena_size = FIRST_ARENA_BYTES  # of the next arena, which is its offset too
+        self._arenas: list[tuple[int, int]] = []  # (start, end)
+        self._is_updating = False
         self._extents = Extents()
         self._sizes: dict[int, int] = {}  # of the blocks in use, by address
         self._lock = threading.Lock()
@@ -76,16 +83,24 @@ class Allocator:
         rounded = round_to_pages(size)
         with self._lock:
             self._collect()
+            self._is_updating = True
             while (address := self._extents.take(rounded)) is None:
                 self._add_arena(size)
-            self._sizes[address] = rounded
+            try:
+                block = self._heap.block(address, size, None)
+            except OSError as error:
+                raise MemoryError(f"cannot map {size} bytes of tensor memory: {error}") from None
             arena = self._arena_of(address)
             self._busy_until[arena] = max(self._busy_until.get(arena, 0), address + rounded)
-        try:
-            return self._heap.block(address, size, self.free)
-        except OSError as error:
-            self.free(address)
-            raise MemoryError(f"cannot map {size} bytes of tensor memory: {error}") from None
+            try:
+                self._sizes[address] = rounded
+                block.release = self.free
+            except BaseException:
+                block.release = None
+                self._sizes.pop(address, None)
+                raise
+            self._is_updating = False
+        return block
 
     def copy(self, memory: bytes | bytearray | memoryview | np.ndarray[Any, Any]) -> Block:
         source = (
@@ -118,18 +133,40 @@ class Allocator:
                 yield True
 
     def _collect(self) -> None:
-        while self._freed:
-            address = self._freed.popleft()
-            self._extents.add(address, address + self._sizes.pop(address))
+        if self._is_updating:
+            self._rebuild_extents()
+        freed = self._freed
+        self._is_updating = True
+        while freed:
             self._has_idle_pages = True
+            address = freed[0]  # it leaves the queue last, so that no interruption loses it
+            if size := self._sizes.pop(address, 0):
+                self._extents.add(address, address + size)
+            freed.popleft()
+        self._is_updating = False
+
+    def _rebuild_extents(self) -> None:
+        self._extents = Extents()
+        used = deque(sorted(self._sizes.items()))
+        for start, end in self._arenas:
+            while used and used[0][0] < end:
+                address, size = used.popleft()
+                if start < address:
+                    self._extents.add(start, address)
+                start = address + size
+            if start < end:
+                self._extents.add(start, end)
 
     def _add_arena(self, wanted: int) -> None:
-        if self._arena_size == ZONE_BYTES:
-            raise MemoryError(f"no room for {wanted} bytes of tensor memory")
-        start = self._base + self._arena_size
+        offset = FIRST_ARENA_BYTES << len(self._arenas)
+        start = self._base + offset
+        if offset == ZONE_BYTES or not (size := self._heap.arena_bytes(start)):
+            advice = ", which `ulimit -f` caps. Raise that limit" if self._heap.is_capped else ""
+            raise MemoryError(f"no room for {wanted} bytes of tensor memory{advice}")
         # Arenas are mapped one by one. Leaving out a page keeps their extents from merging.
-        self._extents.add(start, start + self._arena_size - round_to_pages(1))
-        self._arena_size *= 2
+        end = start + size - round_to_pages(1)
+        self._arenas.append((start, end))
+        self._extents.add(start, end)
 
     def _arena_of(self, address: int) -> int:
         return (address - self._base).bit_length()

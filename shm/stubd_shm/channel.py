@@ -12,13 +12,13 @@ segments fit a container's 64 MB /dev/shm.
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import msgpack
 
+from stubd_shm import linux
 from stubd_shm.health import HealthRecord
 from stubd_shm.ring import RingReader, RingWriter
 
@@ -65,7 +65,7 @@ class Channel:
 
     def __init__(self, descriptors: Descriptors, *, proxy_side: bool) -> None:
         self.descriptors = descriptors
-        segment = memoryview(mmap.mmap(descriptors.segment, SEGMENT_BYTES))
+        segment = memoryview(linux.map_shared(descriptors.segment, SEGMENT_BYTES))
         middle = _HEALTH_BYTES + RING_BYTES
         requests = segment[_HEALTH_BYTES:middle], *descriptors[1:3]
         responses = segment[middle:], *descriptors[3:5]
@@ -76,8 +76,13 @@ class Channel:
         self.pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
         self._unpacker = msgpack.Unpacker(use_list=False, read_size=16 << 10, max_buffer_size=0)
 
+    def close_segment(self) -> None:
+        """Call it once the other side has the segment. The mapping keeps the file and its lock."""
+        segment, self.descriptors = self.descriptors.segment, self.descriptors._replace(segment=-1)
+        os.close(segment)
+
     def close(self) -> None:
-        close_all(self.descriptors)
+        close_all(descriptor for descriptor in self.descriptors if descriptor >= 0)
 
     def receive(self) -> Iterable[Any]:
         """The messages that have arrived whole."""

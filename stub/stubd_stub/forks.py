@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import socket
+import sys
 import threading
 from typing import Any
 
 from stubd_shm import messages
 from stubd_shm.channel import Channel, Descriptors
-from stubd_shm.heap import Block, Heap
 from stubd_stub import process
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.connection import Connection
@@ -44,17 +44,20 @@ class Forks:
         forking = self._forking
         # A pool may terminate its child before that has stopped ignoring SIGTERM.
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        forking.blocks = self._connection.transfer.live_blocks() if self._connection else []
-        forking.pipe = os.pipe() if forking.blocks else None
+        # subprocess comes here only to run a `preexec_fn`, and waits for the `exec` that follows.
+        caller = sys._getframe().f_back
+        forking.will_exec = caller is not None and caller.f_globals.get("__name__") == "subprocess"
+        forking.transfer = transfer = self._connection and self._connection.transfer
+        if transfer:
+            transfer.tracking.acquire()
+            if not forking.will_exec:
+                transfer.leave_heap()
 
     def _in_parent(self) -> None:
         forking = self._forking
+        if forking.transfer:
+            forking.transfer.tracking.release()
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
-        if forking.pipe:
-            os.close(forking.pipe[1])
-            arguments = forking.pipe[0], forking.blocks
-            threading.Thread(target=_hold, args=arguments, name="fork lease", daemon=True).start()
-        forking.blocks = None
 
     def _in_child(self) -> None:
         forking = self._forking
@@ -63,9 +66,10 @@ class Forks:
             self._connection.link.detached = True
         self._connection = None
         self._connecting = threading.Lock()
-        for block in forking.blocks:
-            self._heap.make_private(block)
-        forking.blocks = None
+        if forking.transfer:
+            forking.transfer.tracking.release()
+            if forking.will_exec:
+                self._heap.make_private(forking.transfer.live_blocks(), copy=False)
         process.forget_last_words()
         for number, usual in _STOP_SIGNALS.items():
             if signal.getsignal(number) is process.ignore_signal:
@@ -85,13 +89,4 @@ class Forks:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         channel = Channel(Descriptors(*descriptors), proxy_side=False)
-        # The inherited mappings have private patches, so the heap is mapped afresh.
-        self._heap = Heap(self._heap.descriptor)
         return Connection(channel, self._heap, int(zone))
-
-
-def _hold(pipe: int, blocks: list[Block]) -> None:
-    """Keeps blocks leased until the child, which can see them, has exited or run `exec`."""
-    os.read(pipe, 1)
-    os.close(pipe)
-    blocks.clear()

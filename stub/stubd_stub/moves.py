@@ -69,14 +69,14 @@ class Mover(ABC, Generic[B]):
     def __init__(self) -> None:
         self._blocks: weakref.WeakValueDictionary[int, B] = weakref.WeakValueDictionary()
         self._pointers: list[int] = []  # keys of `_blocks`, sorted; dead ones are swept in bulk
-        self._tracking = threading.RLock()
+        self.tracking = threading.RLock()  # while it is held, no block appears or starts to move
 
     @abstractmethod
     def send_part(self, block: B, start: int, end: int) -> object:
         """A record's data for a copy of part of a block."""
 
     def _track(self, block: B, pointer: int) -> B:
-        with self._tracking:
+        with self.tracking:
             if len(self._pointers) > 2 * len(self._blocks):
                 self._pointers = sorted(self._blocks)
             # Dead blocks that began inside this one would hide it from the search.
@@ -87,7 +87,7 @@ class Mover(ABC, Generic[B]):
 
     def _find(self, pointer: int, size: int) -> tuple[B, int] | None:
         """The block that holds all of a range, and where in it the range starts."""
-        with self._tracking:
+        with self.tracking:
             index = bisect_right(self._pointers, pointer) - 1
             start = self._pointers[index] if index >= 0 else 0
             block = self._blocks.get(start)

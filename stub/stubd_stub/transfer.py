@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stubd_shm import messages
+from stubd_shm import linux, messages
 from stubd_shm.allocator import Allocator
+from stubd_shm.copying import copy_into
 from stubd_shm.datatypes import BY_NAME, BYTES
 from stubd_shm.heap import Block, Heap, pointer_to
 from stubd_shm.messages import DEVICE_BASE, INLINE_BYTES, DeviceOutputs
@@ -32,7 +34,7 @@ class Transfer(Mover[Block]):
         tensors: list[Tensor] = []
         for name, datatype_name, shape, data in records:
             datatype = BY_NAME[datatype_name]
-            buffer: bytearray | Block
+            buffer: bytearray | Array
             if type(data) is bytes:
                 buffer = bytearray(data)
             elif data[0] < DEVICE_BASE:
@@ -48,9 +50,13 @@ class Transfer(Mover[Block]):
             tensors.append(tensor_over(name, datatype, shape, memory))
         return tensors
 
-    def allocate(self, size: int) -> Block:
-        block = self.allocator.allocate(size)
-        return self._track(block, pointer_to(block))
+    def allocate(self, size: int) -> Array:
+        with self.tracking:
+            try:
+                block = self.allocator.allocate(size)
+            except MemoryError:  # see `_send_copy`
+                return np.empty(size, np.uint8)
+            return self._track(block, pointer_to(block))
 
     def describe(
         self, tensors: list[Tensor], to_device: DeviceOutputs, movable: Movable | None = None
@@ -74,23 +80,49 @@ class Transfer(Mover[Block]):
         return self._send_copy(block.data[start:end])
 
     def live_blocks(self) -> list[Block]:
-        with self._tracking:
+        with self.tracking:
             return list(self._blocks.values())
 
-    def _borrow(self, address: int, length: int) -> Block:
-        block = self.heap.block(address, length, self._release)
-        if address % _ALIGNMENT:
-            block = self.allocator.copy(block.data)
-        return self._track(block, pointer_to(block))
+    def leave_heap(self) -> None:
+        """Turns every live block into ordinary memory at the same place, and ends its lease.
+
+        A fork then treats it as it does any other array. It is copied if it is sent.
+        """
+        with self.tracking:
+            blocks = self.live_blocks()
+            self.heap.make_private(blocks, copy=True)
+            self._blocks.clear()
+            for block in blocks:
+                if release := block.release:  # else another thread's batch is about to send it
+                    block.release = partial(_drop_copy, pointer_to(block), block.size)
+                    release(block.address)
+
+    def _borrow(self, address: int, length: int) -> Array:
+        with self.tracking:
+            block = self.heap.block(address, length, self._release)
+            if not address % _ALIGNMENT:
+                return self._track(block, pointer_to(block))
+            aligned = self.allocate(length)
+            copy_into(aligned.data, block.data)
+            return aligned
 
     def _release(self, address: int) -> None:
         self._link.post((messages.RELEASE, address))
 
-    def _send_copy(self, memory: Array | memoryview) -> tuple[int, int, int, int]:
-        block = self.allocator.copy(memory)
+    def _send_copy(self, memory: Array | memoryview) -> tuple[int, int, int, int] | bytes:
+        try:
+            block = self.allocator.copy(memory)
+        except MemoryError:  # the zone is small under `ulimit -f`, but a message has no limit
+            return memory.tobytes()
         block.release = None  # the proxy says when it is free
         return block.address, block.size, 0, block.size
 
     def _note_movable(self, memory: Array, record: Record, movable: Movable) -> bool:
-        found = self._find(pointer_to(memory), memory.nbytes)
-        return found is not None and self._note(*found, memory.nbytes, record, movable)
+        with self.tracking:
+            found = self._find(pointer_to(memory), memory.nbytes)
+            return found is not None and self._note(*found, memory.nbytes, record, movable)
+
+
+def _drop_copy(pointer: int, size: int, _address: int) -> None:
+    """A block that left the heap has died. Its mapping may live on for another block's sake."""
+    linux.drop_pages(pointer, size)

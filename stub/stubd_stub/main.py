@@ -42,4 +42,4 @@ def main(launch: Launch) -> None:
         Runner(connection, launch.side_socket).run()
     except SystemExit as error:
         process.exit_now(error)
-    process.hasten_exit()
+    process.end_children_after_threads()

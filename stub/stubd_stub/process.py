@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+import time
 import traceback
 from typing import NoReturn
 
@@ -17,7 +18,7 @@ from stubd_shm.launch import DUMP_SIGNAL
 from stubd_stub.context import context
 
 _F_SETSIG = 10  # fcntl has the name only from Python 3.11 on
-_SECONDS_FOR_STRAGGLERS = 2.0
+_SECONDS_FOR_CHILDREN = 2.0
 _real_exit = os._exit
 _last_words = -1
 
@@ -35,6 +36,13 @@ def die_with_proxy(lifeline: int) -> None:
     poller.register(lifeline)
     if poller.poll(0):
         _real_exit(1)
+
+
+def reset_signals() -> None:
+    """Undoes what `exec` passes on from a program that embeds the server."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.SIGCHLD, DUMP_SIGNAL:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def leave_stopping_to_proxy() -> None:
@@ -72,20 +80,22 @@ def _exit_with_stacks(status: int) -> NoReturn:
     _real_exit(status)
 
 
-def hasten_exit() -> None:
-    """Keeps the interpreter's exit from waiting for threads and children that never end."""
+def end_children_after_threads() -> None:
+    """Keeps the interpreter's exit from waiting for child processes that never end.
+
+    The exit first waits for the model's non-daemon threads, which may need those children. If the
+    threads outlast the exit timeout, the proxy kills the stub.
+    """
     threads_have_ended = threading.Event()
     atexit.register(threads_have_ended.set)  # the last registered is the first to run
 
-    def end_stragglers() -> None:
-        if not threads_have_ended.is_set():
-            _real_exit(0)
+    def end_children() -> None:
+        threads_have_ended.wait()
+        time.sleep(_SECONDS_FOR_CHILDREN)
         # The model's atexit handlers may take their time, but multiprocessing's joins children.
         os.killpg(0, signal.SIGTERM)
 
-    timer = threading.Timer(_SECONDS_FOR_STRAGGLERS, end_stragglers)
-    timer.daemon = True
-    timer.start()
+    threading.Thread(target=end_children, name="end children", daemon=True).start()
 
 
 def exit_now(error: SystemExit) -> NoReturn:

@@ -12,16 +12,19 @@ import gc
 import os
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from stubd_shm.channel import close_all
 from stubd_shm.launch import STUB_TITLE, Launch
+from stubd_stub.process import reset_signals
 
 _ARGUMENTS_FIELD = 45  # of /proc/self/stat after the command: where argv starts, then where it ends
 
 
 def fork_stubs() -> Launch | None:
     """Returns in each new stub. In the template it returns None, when the proxy is done with it."""
+    reset_signals()
     gc.freeze()  # a collection would write to every page that holds an object
     with socket.socket(fileno=os.dup(0)) as proxy:
         proxy.send(b"ready")
@@ -52,4 +55,5 @@ def _take_identity(launch: Launch) -> None:
     start, end = map(int, fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])
     title = f"{STUB_TITLE}\0{launch.name}".encode()[: end - start - 1]
     ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
-    Path("/proc/self/comm").write_bytes(launch.name.encode())
+    with suppress(OSError):  # a sandbox may not allow it
+        Path("/proc/self/comm").write_bytes(launch.name.encode())

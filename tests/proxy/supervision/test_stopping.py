@@ -59,12 +59,13 @@ def test_a_crash_while_draining_still_costs_only_the_running_request(serve):
     assert server.process.wait(30) == 0
 
 
-def test_a_thread_left_running_does_not_hold_up_the_exit(serve):
-    server = serve({"plain": faulty()}, "--exit-timeout-secs=600")
+def test_a_thread_left_running_is_ended_at_the_exit_timeout(serve):
+    server = serve({"plain": faulty()}, "--exit-timeout-secs=1")
     ask(server, "plain", "thread,hold:ever")
     signal_proxy(server, signal.SIGTERM)
-    assert server.process.wait(20) == 0
-    assert server.marks("finalized-plain") and "crash" not in server.log
+    assert server.process.wait(30) == 0
+    assert server.marks("finalized-plain")
+    assert "after it was told to stop" in server.log and "in hold" in server.log
 
 
 def test_a_second_ctrl_c_stops_at_once(serve):

@@ -9,6 +9,7 @@ from stubd.cloud.mirrors import Mirrors
 from stubd.config.placement import count_gpus
 from stubd.inference.budget import Budget
 from stubd.inference.cache import ResponseCache
+from stubd.kernel import require_kernel_support
 from stubd.metrics.collector import Collector
 from stubd.metrics.custom import CustomMetrics
 from stubd.polling import Polling
@@ -17,6 +18,7 @@ from stubd.settings import Settings
 from stubd.supervision.crashes import Crashes, log_crash
 from stubd.supervision.environments import Environments
 from stubd.supervision.forker import Forkers
+from stubd.supervision.memory_guard import MemoryGuard
 from stubd.supervision.segments import Segments
 from stubd.supervision.tensor_memory import TensorMemory
 from stubd.tracing.tracer import Tracer
@@ -30,6 +32,7 @@ class Services:
     repository: Repository
 
     def __init__(self, settings: Settings) -> None:
+        require_kernel_support()
         self.settings = settings
         self.budget = Budget(settings.max_bytes_in_flight)
         self.metrics = Collector(self)
@@ -38,6 +41,7 @@ class Services:
         self.loop = asyncio.get_running_loop()
         self.polling = Polling(self.loop)
         self.memory = TensorMemory(self.loop, settings.cuda_memory_pool_byte_size)
+        self.memory_guard = MemoryGuard(self.loop)
         self.segments = Segments()
         self.environments = Environments(settings)
         self.forkers = Forkers()
@@ -60,6 +64,7 @@ class Services:
     def close(self) -> None:
         self.tracer.close()
         self.forkers.close()
+        self.memory_guard.close()
         self.memory.close()
         self.environments.close()
         self.mirrors.close()

@@ -18,6 +18,10 @@ def main() -> NoReturn:
             "stubd runs only on Linux: it needs eventfd, memfd and pidfd. Use a container or VM."
         )
 
+    from stubd.inherited import reset_for_command
+
+    reset_for_command()
+
     from stubd.cli import (
         check,
         completion,
@@ -35,7 +39,8 @@ def main() -> NoReturn:
     from stubd.cli.serve_flags import unknown_flag_message
     from stubd.errors import ServingError
 
-    _prepare_streams()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="stubd",
         description="Serves the model.py files of Triton's Python backend.",
@@ -81,15 +86,3 @@ def main() -> NoReturn:
     except BrokenPipeError:  # as after `| head`
         silence(1)
         sys.exit(128 + signal.SIGPIPE)
-
-
-def _prepare_streams() -> None:
-    """The number of a closed stream would go to the next file opened, and prints with it."""
-    from stubd.cli.common import silence
-
-    for descriptor, name in enumerate(["stdin", "stdout", "stderr"]):
-        if getattr(sys, name) is None:
-            silence(descriptor)
-            setattr(sys, name, open(descriptor, "w" if descriptor else "r"))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,28 +1,45 @@
-"""Tells the kernel's out-of-memory killer from any other sender of SIGKILL."""
+"""The kernel's out-of-memory killer: steering it to stubs, and recognizing its SIGKILL."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+_HOST_COUNTER = Path("/proc/vmstat")
 _COUNT = re.compile(r"^oom_kill (\d+)", re.MULTILINE)
 _SAMPLES = 3  # a big process takes a while to die, so an older count is the one to beat
+_SCORE_ABOVE_PROXY, _HIGHEST_SCORE = 500, 1000
+
+
+def offer_to_oom_killer(pid: int) -> None:
+    """Short of memory, the kernel should pick a stub and spare the proxy.
+
+    The score is relative, since Kubernetes starts a pod's processes at anything from -997 to 1000.
+    """
+    own = Path("/proc/self/oom_score_adj")
+    with suppress(OSError):
+        score = int(own.read_text())
+        theirs = min(score + _SCORE_ABOVE_PROXY, _HIGHEST_SCORE)
+        Path(f"/proc/{pid}/oom_score_adj").write_text(str(theirs))
+        if score == _HIGHEST_SCORE:
+            own.write_text(str(score - 1))  # which may need a privilege
 
 
 class OomKills:
     """The kernel does not name its victims, but it counts them."""
 
     def __init__(self) -> None:
-        self._counter = next(filter(Path.exists, _counters()))
+        self._counter = next(filter(os.path.exists, _counters()), _HOST_COUNTER)
         self._counts: deque[int] = deque(maxlen=_SAMPLES)
         self.sample()
 
     def sample(self) -> None:
-        with suppress(OSError):  # out of descriptors
+        with suppress(OSError):  # out of descriptors, or in a sandbox that keeps no count
             if found := _COUNT.search(self._counter.read_text()):
                 self._counts.append(int(found[1]))
 
@@ -32,13 +49,20 @@ class OomKills:
         return oldest is not None and self._counts[-1] > oldest
 
 
+def own_cgroups() -> dict[str, str]:
+    """This process's path in each hierarchy, by its controllers. Version 2 has the key ""."""
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return {}
+    fields = (line.split(":", 2) for line in lines)
+    return {controllers: path.lstrip("/") for _, controllers, path in fields}
+
+
 def _counters() -> Iterator[Path]:
-    """Narrowest first: the host's count rises with every other container's kills too."""
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers == "memory":
-                yield _CGROUPS / "memory" / path.lstrip("/") / "memory.oom_control"
-            elif not controllers:
-                yield _CGROUPS / path.lstrip("/") / "memory.events"
-    yield Path("/proc/vmstat")
+    """These come first: the host's count rises with every other container's kills too."""
+    paths = own_cgroups()
+    if "memory" in paths:
+        yield CGROUPS / "memory" / paths["memory"] / "memory.oom_control"
+    if "" in paths:
+        yield CGROUPS / paths[""] / "memory.events"

@@ -6,6 +6,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import psutil
+
 from stubd.supervision.crashes import Cause
 from stubd.supervision.oom import OomKills
 
@@ -15,6 +17,11 @@ if TYPE_CHECKING:
 _PERIOD_SECONDS = 1.0
 _SHORTEST_PERIOD_SECONDS = 0.01
 _SILENT_SECONDS = 1.5  # an idle stub answers twice a second
+# A thread of the model's may hold the GIL in one native call while no request is open. From outside
+# that looks like a deadlock, so the stub counts as busy at first, and for longer if it computes.
+_BUSY_SECONDS = 10.0
+_COMPUTING_SHARE = 0.05  # of a core; threads that only wait for the GIL use less
+_COMPUTING_PATIENCE = 10
 
 
 class Watchdog:
@@ -31,15 +38,18 @@ class Watchdog:
         shortest = min(*filter(None, periods), 0.2 if limits.memory_bytes else 1.0, _PERIOD_SECONDS)
         self._period = max(shortest, _SHORTEST_PERIOD_SECONDS)
         self._age = self._silent = self._stopped = self._streams_silent = 0.0  # seconds
-        self._starting = 0.0  # seconds
+        self._starting = self._cpu_seconds = 0.0  # seconds
+        self._cpu_seconds_before_silence = 0.0
         self._batch_ages: dict[int, float] = {}
         self._messages_seen = 0
         self.oom_kills = OomKills()
         self.memory_bytes = 0
         self._timer = stub.model.services.loop.call_later(self._period, self._tick)
+        stub.model.services.memory_guard.stubs.add(stub)
 
     def stop(self) -> None:
         self._timer.cancel()
+        self._stub.model.services.memory_guard.stubs.discard(self._stub)
 
     def _tick(self) -> None:
         stub, period = self._stub, self._period
@@ -47,7 +57,7 @@ class Watchdog:
         if int(self._age + period) > int(self._age):
             self.oom_kills.sample()
         self._age += period
-        with suppress(OSError):  # out of descriptors; the time limits must hold all the same
+        with suppress(OSError, psutil.Error):  # out of descriptors; time limits must still hold
             self._look_at_process()
         if cause := self._fatal_fault():
             stub.kill(cause)
@@ -57,6 +67,7 @@ class Watchdog:
     def _look_at_process(self) -> None:
         stub = self._stub
         self._stopped = self._stopped + self._period if stub.process.is_stopped() else 0
+        self._cpu_seconds = stub.process.cpu_seconds()
         if private_bytes := stub.process.private_bytes():  # none once it is dying
             # Inputs that the model keeps are its memory too, though they lie in the shared heap.
             self.memory_bytes = private_bytes + stub.link.lent_bytes(on_device=False)
@@ -90,12 +101,17 @@ class Watchdog:
         return max([self._streams_silent, *self._batch_ages.values()])
 
     def _check_flag(self) -> float:
-        """For how long an idle stub has not answered. A busy one may hold the GIL as it likes."""
+        """The seconds of silence that count against a stub. One with work may hold the GIL."""
         stub = self._stub
         answered = stub.link.channel.health.take_answer()
         if self._stopped or not answered:
             stub.recall()  # a batch that it has not even picked up is no excuse
         is_excused = answered or stub.is_busy or stub.is_stopping
         self._silent = 0 if is_excused else self._silent + self._period
-        stub.set_responsive(self._silent < _SILENT_SECONDS and not self._stopped)
-        return self._silent
+        if is_excused:
+            self._cpu_seconds_before_silence = self._cpu_seconds
+        used = self._cpu_seconds - self._cpu_seconds_before_silence
+        is_computing = used > _COMPUTING_SHARE * self._silent
+        counted = self._silent / (_COMPUTING_PATIENCE if is_computing else 1)
+        stub.set_responsive(counted < _BUSY_SECONDS and not self._stopped)
+        return counted

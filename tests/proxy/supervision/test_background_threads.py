@@ -1,0 +1,75 @@
+"""Threads and processes of a model's own, at work while no request is open or after `finalize`."""
+
+import os
+import time
+
+from tests.support.faults import ask, faulty
+from tests.support.inside import cases, run
+from tests.support.models import model
+from tests.support.waiting import wait_until
+
+COMPUTES = cases("""
+    def compute():
+        hold("idle")
+        rounds = 1_000_000
+        started = time.process_time()
+        sum(range(rounds))
+        sum(range(int(rounds * 4 / (time.process_time() - started))))  # holds the GIL for 4 s
+        mark("computed")
+
+    def start(request):
+        threading.Thread(target=compute, daemon=True).start()
+        return os.getpid()
+
+    def pid(request):
+        return os.getpid()
+""")
+
+FLUSHES = """
+    import atexit, multiprocessing
+
+    def flush(who):
+        hold("flush")
+        mark("flushed", who)
+
+    class TritonPythonModel:
+        def finalize(self):
+            atexit.register(mark, "flushed", "atexit")
+            child = multiprocessing.get_context("fork").Process(target=flush, args=["process"])
+            child.start()
+            threading.Thread(target=lambda: (flush("thread"), child.join())).start()
+"""
+
+
+def holds_for(seconds, condition):
+    deadline = time.monotonic() + seconds
+    wait_until(lambda: not condition() or time.monotonic() > deadline, "the time to pass")
+    return condition()
+
+
+def test_a_thread_in_one_long_native_call_leaves_the_server_ready(serve):
+    server = serve({"plain": faulty()})
+    stub = ask(server, "plain", "thread,hold:idle,hold_gil:gil")
+    server.open_gate("idle")
+    wait_until((server.scratch / "gil").exists, "the thread to take the GIL")
+    stayed_ready = holds_for(4, server.is_ready)
+    os.close(os.open(server.scratch / "gil", os.O_WRONLY))
+    assert stayed_ready and ask(server, "plain") == stub
+
+
+def test_a_thread_that_computes_outlasts_the_time_that_a_hung_stub_gets(serve):
+    server = serve({"m": COMPUTES}, "--backend-config=python,stub-timeout-seconds=2")
+    stub = run(server, "m", "start")
+    server.open_gate("idle")
+    wait_until(lambda: server.marks("computed") or "health flag" in server.log, "an outcome", 60)
+    assert run(server, "m", "pid") == stub
+
+
+def test_a_thread_and_its_process_get_the_whole_exit_timeout_after_finalize(serve):
+    server = serve({"m": model(FLUSHES)})
+    server.process.terminate()
+    server.wait_at_gate("flush", 2)
+    assert holds_for(3, lambda: server.process.poll() is None)
+    server.open_gate("flush")
+    assert server.process.wait(30) == 0
+    assert sorted(server.marks("flushed")) == ["atexit", "process", "thread"]

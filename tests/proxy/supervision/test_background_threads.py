@@ -1,5 +1,7 @@
 """Threads and processes of a model's own, at work while no request is open or after `finalize`."""
 
+import ctypes
+import mmap
 import os
 import time
 
@@ -9,13 +11,14 @@ from tests.support.models import model
 from tests.support.waiting import wait_until
 
 COMPUTES = cases("""
+    import ctypes, mmap
+
     def compute():
         hold("idle")
-        rounds = 1_000_000
-        started = time.process_time()
-        sum(range(rounds))
-        sum(range(int(rounds * 4 / (time.process_time() - started))))  # holds the GIL for 4 s
-        mark("computed")
+        with open(SCRATCH / "lock", "r+b") as file:
+            lock = ctypes.c_int.from_buffer(mmap.mmap(file.fileno(), 0))
+        mark("at-lock", os.getpid())
+        ctypes.PyDLL(None).pthread_spin_lock(ctypes.byref(lock))  # keeps the GIL, and a core
 
     def start(request):
         threading.Thread(target=compute, daemon=True).start()
@@ -60,8 +63,16 @@ def test_a_thread_in_one_long_native_call_leaves_the_server_ready(serve):
 def test_a_thread_that_computes_outlasts_the_time_that_a_hung_stub_gets(serve):
     server = serve({"m": COMPUTES}, "--backend-config=python,stub-timeout-seconds=2")
     stub = run(server, "m", "start")
+    (server.scratch / "lock").write_bytes(bytes(4))
+    with open(server.scratch / "lock", "r+b") as file:
+        lock = ctypes.byref(ctypes.c_int.from_buffer(mmap.mmap(file.fileno(), 0)))
+    libc = ctypes.CDLL(None)
+    libc.pthread_spin_init(lock, 1)  # shared between processes
+    libc.pthread_spin_lock(lock)
     server.open_gate("idle")
-    wait_until(lambda: server.marks("computed") or "health flag" in server.log, "an outcome", 60)
+    server.wait_at_gate("lock")
+    assert holds_for(4, lambda: "health flag" not in server.log)
+    libc.pthread_spin_unlock(lock)
     assert run(server, "m", "pid") == stub
 
 

@@ -7,6 +7,7 @@ process of a cgroup at once, whatever their scores. Elsewhere it takes one stub,
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 from collections import Counter
 from contextlib import suppress
@@ -39,6 +40,7 @@ class MemoryGuard:
         self._loop = loop
         self._cgroups = _fatal_cgroups()
         self._victim: Stub | None = None
+        self._spare_bytes = math.inf  # at the last look
         self._timer = loop.call_later(0, self._look) if self._cgroups else None
 
     def close(self) -> None:
@@ -47,13 +49,14 @@ class MemoryGuard:
 
     def _look(self) -> None:
         room = min(filter(None, map(_room_in, self._cgroups)), default=None)
-        seconds = room.spare / _BYTES_A_SECOND if room else _LONGEST_SECONDS
-        seconds = min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        before, self._spare_bytes = self._spare_bytes, room.spare if room else math.inf
+        seconds = min(max(self._spare_bytes / _BYTES_A_SECOND, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         self._timer = self._loop.call_later(seconds, self._look)
         if self._victim is not None:
-            if self._victim.exited.done():  # the next look sees the memory that it gave back
+            if self._victim.exited.done():
                 self._victim = None
-        elif room and room.spare <= 0 and self.stubs:
+        # While the room grows, a process that has died is still giving its memory back.
+        elif room and room.spare <= min(before, 0) and self.stubs:
             self._kill_largest(room.limit)
 
     def _kill_largest(self, limit: int) -> None:

@@ -12,6 +12,7 @@ import os
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
+from time import thread_time
 
 from stubd.log import about, backlog, log
 from stubd.supervision.output_parser import Entry, OutputParser
@@ -19,7 +20,8 @@ from stubd.supervision.output_parser import Entry, OutputParser
 _READ_BYTES, _READS_PER_TURN, _ENTRIES_PER_TURN = 4 << 10, 16, 32
 _LARGEST_PIPE_BYTES = 1 << 20
 _KEPT_LINES, _KEPT_LINE_LENGTH = 50, 1000
-_REST_SECONDS = 0.001  # between two turns of a flood, so that it leaves most of the loop to others
+# After a turn of a flood, the pipe rests for a multiple of the time that the turn took.
+_LONG_TURN_SECONDS, _REST_FACTOR, _SHORTEST_REST_SECONDS = 0.005, 3, 0.001
 _WAIT_FOR_ROOM_SECONDS = 0.02
 _UNFINISHED_LINE_SECONDS = 0.2
 
@@ -42,19 +44,22 @@ class Output:
         """Logs an entry about the stub, after what the stub has printed."""
         self.read()
         self._keep([(level, text)])
-        self._log_waiting()
+        if self._has_ended:
+            self._log([self._waiting.pop()])
+        self._log_waiting(thread_time())
 
     def read(self, *, ends_line: bool = False) -> None:
         """Logs what is in the pipe, unless the stub is being slowed down."""
         if self._pause is not None or self._has_ended:
             return
+        began = thread_time()
         for _ in range(_READS_PER_TURN):
             if self._take(_READ_BYTES) < _READ_BYTES:
                 self._keep(self._parser.finish_line() if ends_line else ())
                 break
             if len(self._waiting) > _ENTRIES_PER_TURN:
                 break
-        self._log_waiting()
+        self._log_waiting(began)
         if self._parser.unfinished and self._line_timer is None:
             self._line_timer = self._loop.call_later(_UNFINISHED_LINE_SECONDS, self._end_line)
 
@@ -92,20 +97,24 @@ class Output:
         self._waiting += new
         self.last_lines += (text[:_KEPT_LINE_LENGTH] for _, text in new[-_KEPT_LINES:])
 
-    def _log_waiting(self) -> None:
+    def _log_waiting(self, began: float) -> None:
+        """`began` is the thread's CPU time at the start of this turn's work."""
         waiting = self._waiting
         if self._pause is not None or not waiting:
             return
-        if self._has_ended or backlog.has_room_for(self._instance):
+        if backlog.has_room_for(self._instance):
             self._log([waiting.popleft() for _ in range(min(len(waiting), _ENTRIES_PER_TURN))])
-            if waiting:
-                self._pause_for(_REST_SECONDS)
+            is_flood = bool(waiting)
         elif backlog.is_stalled:  # the model must not wait for ever
             backlog.count_loss(len(waiting))
             waiting.clear()
-            self._pause_for(_REST_SECONDS)
+            is_flood = True
         else:
             self._pause_for(_WAIT_FOR_ROOM_SECONDS)
+            return
+        spent = thread_time() - began
+        if is_flood or spent > _LONG_TURN_SECONDS:
+            self._pause_for(max(spent * _REST_FACTOR, _SHORTEST_REST_SECONDS))
 
     def _log(self, entries: Iterable[Entry]) -> None:
         for level, text in entries:
@@ -118,7 +127,7 @@ class Output:
 
     def _resume(self) -> None:
         self._pause = None
-        self._log_waiting()
+        self._log_waiting(thread_time())
         if self._pause is None:
             self._loop.add_reader(self._pipe, self.read)
             self.read()

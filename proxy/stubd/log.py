@@ -123,9 +123,13 @@ class _Handler(logging.Handler):
                 try:
                     rest = rest[os.write(self.descriptor, rest) :]
                 except BlockingIOError:  # another process that shares it has set O_NONBLOCK
-                    poller = select.poll()
-                    poller.register(self.descriptor, select.POLLOUT)
-                    poller.poll()
+                    _wait_for_room(self.descriptor)
+
+
+def _wait_for_room(descriptor: int) -> None:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLOUT)
+    poller.poll()
 
 
 def write_to_stdout(text: str) -> None:
@@ -148,8 +152,18 @@ def _defer(record: logging.LogRecord) -> bool:
         record.exc_text = logging.Formatter().formatException(record.exc_info)
     record.msg, record.args, record.exc_info = record.getMessage(), None, None
     size = len(record.msg) + len(record.exc_text or "")
-    backlog.add(partial(log.callHandlers, record), size, getattr(record, "instance", ""))
+    backlog.add(partial(_call_handlers, record), size, getattr(record, "instance", ""))
     return False
+
+
+def _call_handlers(record: logging.LogRecord) -> None:
+    # A handler that waited for its reader would hold a lock that `logging` takes at the exit.
+    handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
+    for handler in filter(None, handlers or [logging.lastResort]):
+        if isinstance(handler, logging.StreamHandler) and record.levelno >= handler.level:
+            with suppress(AttributeError, OSError, ValueError):  # the stream is no open file
+                _wait_for_room(handler.stream.fileno())
+    log.callHandlers(record)
 
 
 def configure_log(settings: Settings) -> None:

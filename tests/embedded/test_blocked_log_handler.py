@@ -1,8 +1,10 @@
 import logging
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.models import model
+from tests.support.models import ECHO, model, write_models
 
 PRINTS = """
 class TritonPythonModel:
@@ -37,3 +39,15 @@ def test_a_handler_that_blocks_holds_up_no_call_and_has_every_line_after_close(e
             server.close()
             logging.getLogger("stubd").removeHandler(handler)
     assert handler.messages == [f"said {number}" for number in range(20)]
+
+
+def test_a_program_exits_though_nobody_reads_the_stream_of_its_handler(tmp_path):
+    write_models(tmp_path / "models", {"m": model("print(('x' * 200 + '\\n') * 500)" + ECHO)})
+    program = "import logging, stubd; logging.basicConfig(level='INFO'); stubd.Server('models')"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], cwd=tmp_path, stderr=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.wait(30) == 0
+        finally:
+            process.kill()

@@ -45,10 +45,19 @@ class Block(np.ndarray[Any, np.dtype[np.uint8]]):
     address: int
     # Runs wherever the last reference dies: on any thread, and inside the garbage collector.
     release: Callable[[int], object] | None = None
+    # Python clears weak references only after `__del__`, so another thread can find a dying block.
+    is_dying = False
 
     def __del__(self) -> None:
         if self.release is not None:
-            self.release(self.address)
+            self.is_dying = True
+            if release := self.take_release():
+                release(self.address)
+
+    def take_release(self) -> Callable[[int], object] | None:
+        """Takes over the duty to release the block. Of several threads, only one gets it."""
+        release: Callable[[int], object] | None = vars(self).pop("release", None)
+        return release
 
 
 def pointer_to(memory: memoryview | np.ndarray[Any, Any]) -> int:

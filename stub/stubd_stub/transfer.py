@@ -89,11 +89,12 @@ class Transfer(Mover[Block]):
         A fork then treats it as it does any other array. It is copied if it is sent.
         """
         with self.tracking:
-            blocks = self.live_blocks()
-            self.heap.make_private(blocks, copy=True)
+            taken = [(block, block.take_release()) for block in self.live_blocks()]
+            taken = [(block, release) for block, release in taken if release or not block.is_dying]
             self._blocks.clear()
-            for block in blocks:
-                if release := block.release:  # else another thread's batch is about to send it
+            self.heap.make_private([block for block, _ in taken], copy=True)
+            for block, release in taken:
+                if release:  # else another thread's batch is about to send it
                     block.release = partial(_drop_copy, pointer_to(block), block.size)
                     release(block.address)
 

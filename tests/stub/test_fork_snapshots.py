@@ -1,8 +1,14 @@
 """A forked child sees large tensors as they were at the fork, as it does any other memory."""
 
+from contextlib import closing
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
+from stubd_shm.allocator import Allocator
+from stubd_shm.heap import Heap
+from stubd_stub.transfer import Transfer
 from tests.support.inside import cases, run
 from tests.support.models import model
 from tests.support.waiting import wait_until
@@ -140,3 +146,12 @@ def test_a_child_that_closes_its_descriptors_does_not_see_later_requests(server)
 
 def test_starting_a_program_copies_no_input(server):
     assert run(server, "m", "run_programs", IN=SEVENS) == [True, [7]]
+
+
+def test_a_block_that_dies_as_another_thread_forks_is_released_once():
+    with closing(Heap.create()) as heap:
+        link, lent = Mock(handlers={}), Allocator(heap, zone=0).allocate(1 << 20)
+        transfer = Transfer(link, heap, zone=1, ask=Mock())
+        link.post.side_effect = lambda _: transfer.leave_heap()  # posting lets other threads run
+        transfer.receive([("IN", "UINT8", lent.shape, (lent.address, lent.size))])
+        assert link.post.call_count == 1

@@ -47,8 +47,19 @@ def request_parts(
 def request_start(name: str, version: str, *, streams: bool) -> bytes:
     message = service_pb.ModelInferRequest(model_name=name, model_version=version)
     if streams:
+        message.model_version = version and f"0{version}"  # see `is_flag_alone`
         message.parameters["triton_enable_empty_final_response"].bool_param = True
     return bytes(message.SerializeToString())
+
+
+def is_flag_alone(reply: Message) -> bool:
+    """Tells a final flag that comes by itself from a last response that has no tensors.
+
+    In the flag, Triton repeats the version as the request spelt it: here "" or, say, "03". In a
+    response it writes the version that ran, "3".
+    """
+    version = reply.model_version
+    return not reply.outputs and (not version or (version[0] == "0" and version != "0"))
 
 
 def parse_response(data: Bytes) -> tuple[Message, Sequence[Bytes]]:

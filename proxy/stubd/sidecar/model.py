@@ -20,6 +20,7 @@ from stubd.sidecar.streams import StreamCall
 from stubd.sidecar.unary import UnaryCall
 
 if TYPE_CHECKING:
+    from stubd.sidecar.latest import LatestVersion
     from stubd.sidecar.upstream import Upstream
 
 _QUICK_CALL_NS = 600_000  # an answer that will come within this is polled for
@@ -33,12 +34,13 @@ class _Unchecked(Signature):
 
 
 class UpstreamModel(Model):
-    def __init__(self, upstream: Upstream, name: str, version: int, config: ModelConfig) -> None:
-        super().__init__(upstream.services, name, version, Path())
-        self.upstream = upstream
-        self.streams: dict[int | str, StreamCall] = {}  # by sequence
+    def __init__(
+        self, upstream: Upstream, latest: LatestVersion, version: int, config: ModelConfig
+    ) -> None:
+        super().__init__(upstream.services, latest.name, version, Path())
+        self.upstream, self.latest = upstream, latest
+        self.streams, self._waiting = latest.streams, latest.waiting
         self._last_call_ns = 0
-        self._waiting: dict[int | str, deque[UnaryCall]] = {}  # by sequence, behind one under way
         self._requests: set[Request] = set()
         self.configure(config)
         self.services.metrics.equip(self, cache=None)  # Triton has its own
@@ -74,11 +76,22 @@ class UpstreamModel(Model):
                 outputs[name] = (("classification", classes.pop(name)),)
         return outputs
 
+    def target_for(self, request: Request) -> bytes:
+        return self.latest.target_for(request) if request in self.latest.requests else self.target
+
+    def hand_over(self, request: Request, other: UpstreamModel) -> None:
+        """Makes a request that is under way one of another version."""
+        self._requests.discard(request)
+        self.in_flight -= 1
+        other._requests.add(request)
+        other.in_flight += 1
+        request.model = other
+
     def _run(self, request: Request) -> None:
         self._requests.add(request)
         sequence = request.correlation_id
         if self.decoupled:
-            return (self.streams.get(sequence) or StreamCall(self, sequence)).send(request)
+            return (self.streams.get(sequence) or StreamCall(self, sequence)).send(self, request)
         call = UnaryCall(self, request)
         # Triton takes calls on several threads, so two that are under way at once can swap.
         if sequence in self._waiting:
@@ -101,6 +114,7 @@ class UpstreamModel(Model):
 
     def conclude(self, request: Request, response: Response) -> None:
         self._requests.discard(request)
+        self.latest.requests.discard(request)
         self._last_call_ns = monotonic_ns() - request.received_ns
         super().conclude(request, response)
 
@@ -108,11 +122,7 @@ class UpstreamModel(Model):
         return self.upstream.problem.message if self.upstream.problem else None
 
     async def is_ready(self) -> bool:
-        try:
-            reply = await self.upstream.ask("ModelReady", name=self.name, version=self.version_text)
-        except ServingError:
-            return False
-        return bool(reply.ready)
+        return await self.upstream.is_ready(self.name, self.version_text)
 
     async def read_statistics(self) -> dict[str, Any]:
         ask = self.upstream.ask("ModelStatistics", name=self.name, version=self.version_text)

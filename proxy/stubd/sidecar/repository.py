@@ -15,6 +15,7 @@ from stubd.log import log
 from stubd.repository.entry import Entry
 from stubd.repository.overrides import Override
 from stubd.repository.repository import Repository
+from stubd.sidecar.latest import LatestVersion
 from stubd.sidecar.model import UpstreamModel
 from stubd.sidecar.ownership import check_local_backends, is_left_to_triton
 from stubd.sidecar.upstream import Upstream
@@ -45,15 +46,17 @@ class JoinedRepository(Repository):
         upstream = self._upstream
         if versions := upstream.models.get(name):
             if not version:
-                return versions[max(versions)]
-            for model in versions.values():
-                if model.version_text == version:
-                    return model
+                return upstream.latest[name]
+            if version.isascii() and version.isdecimal() and len(version) < 20:
+                with suppress(KeyError):
+                    return versions[int(version)]
         if not (upstream.is_fresh or upstream.problem or self.stopping) or not upstream.has_looked:
             raise StillLoading(name, upstream.look_now())  # Triton may have just loaded it
         raise self._missing(name, version)
 
     def versions_of(self, model: Model) -> list[Model]:
+        if isinstance(model, LatestVersion):
+            model = model.newest
         if isinstance(model, UpstreamModel):
             return list(self._upstream.models.get(model.name, {model.version: model}).values())
         return super().versions_of(model)
@@ -104,7 +107,10 @@ class JoinedRepository(Repository):
             # A config can name an environment to run, which --allow-model-upload would not guard.
             raise ServingError(f"model '{name}' is Triton's: send a config for it to Triton itself")
         await self._upstream.ask("RepositoryModelLoad", model_name=name)
-        return await self._await_change()
+        for model in self._upstream.models.get(name, {}).values():
+            model.revision += 1  # its weights may be new, which no config shows
+        await self._await_change()
+        return self._publish()
 
     async def unload(self, name: str, unload_dependents: bool = False) -> None:
         if name in self._entries:

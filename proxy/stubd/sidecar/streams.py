@@ -31,12 +31,11 @@ class StreamCall(Call):
         self._sequence = sequence
         self._open: dict[str, Request] = {}  # by the id that Triton knows
 
-    def send(self, request: Request) -> None:
-        model = self._model
+    def send(self, model: UpstreamModel, request: Request) -> None:
         # Nothing but the id tells whose a response is.
         known_as = f"{request.id}#{request.key}" if request.id in self._open else request.id
         outputs = model.wanted_outputs(request)
-        parts = codec.request_parts(model.target, request, known_as, {}, outputs)
+        parts = codec.request_parts(model.target_for(request), request, known_as, {}, outputs)
         if self.stream:
             self.channel.send(self, parts)
         else:
@@ -76,8 +75,9 @@ class StreamCall(Call):
             (entry.name, entry.datatype, tuple(entry.shape), data)
             for entry, data in zip(reply.outputs, reply.raw_output_contents, strict=True)
         ]
-        # A final flag that comes by itself has no version.
-        has_outputs = error is None and bool(outputs or reply.model_version)
+        has_outputs = error is None and not codec.is_flag_alone(reply)
+        if has_outputs:
+            self._model.latest.credit(request, reply.model_version)
         request.respond(
             Response(outputs if has_outputs else None, error, parameters or None, bool(final))
         )

@@ -53,7 +53,9 @@ class UnaryCall(Call):
                 request.inputs = [
                     tensor if tensor[0] in placed else on_host(tensor) for tensor in request.inputs
                 ]
-            parts = codec.request_parts(model.target, request, request.id, placed, outputs)
+            parts = codec.request_parts(
+                model.target_for(request), request, request.id, placed, outputs
+            )
             return self.channel.start(self, model.upstream.unary_headers, parts)
         except Exception as error:
             return self._finish(Response(None, as_serving_error(error)), reusable=True)
@@ -110,6 +112,8 @@ class UnaryCall(Call):
                 tensor = name, datatype, shape, raw[index]
             note(name, len(tensor[3]), rows)
             outputs.append(tensor)
+        if message.model_version != self._model.version_text or self._request.correlation_id:
+            self._model.latest.credit(self._request, message.model_version)
         parameters = codec.response_parameters(message) if message.parameters else None
         return Response(outputs, None, parameters)
 

@@ -11,9 +11,10 @@ from google.protobuf.message import DecodeError
 
 from stubd.errors import ServingError
 from stubd.log import log
-from stubd.schemas import Message
+from stubd.schemas import Message, ModelConfig
 from stubd.sidecar.channel import Channel
 from stubd.sidecar.endpoint import Endpoint
+from stubd.sidecar.latest import LatestVersion
 from stubd.sidecar.model import UpstreamModel
 from stubd.sidecar.sharing.places import Places
 from stubd.tasks import spawn
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 1.0
 _SECONDS_A_MODEL = 0.02  # a look fetches every config, so many models make looks rarer
 _FRESH_SECONDS = 0.25
+_READINGS = 3  # of the index in one look, while versions keep going
 _CONNECT_SECONDS = 3.0
 _SILENT_SECONDS = 10.0
 
@@ -38,6 +40,7 @@ class Upstream:
         self.places = Places(services)
         self.problem: ServingError | None = self.endpoint.unavailable("it has not been asked yet")
         self.models: dict[str, dict[int, UpstreamModel]] = {}  # those that are ready
+        self.latest: dict[str, LatestVersion] = {}  # of each of those
         self.rows: list[dict[str, Any]] = []  # of its index, when it last gave it
         self._on_change = on_change
         self._channel: Channel | None = None
@@ -68,6 +71,21 @@ class Upstream:
 
     async def ask(self, method: str, **fields: Any) -> Message:
         return await self.channel().ask(method, **fields)
+
+    async def is_ready(self, name: str, version: str) -> bool:
+        try:
+            return bool((await self.ask("ModelReady", name=name, version=version)).ready)
+        except ServingError:
+            return False
+
+    def version_of(self, latest: LatestVersion, version: int) -> UpstreamModel:
+        """A version that has answered. If it is new, its config is a guess until the next look."""
+        versions = self.models.get(latest.name, {})
+        if version not in versions:
+            versions[version] = UpstreamModel(self, latest, version, latest.config)
+        if version != latest.version:
+            self.look_now()
+        return versions[version]
 
     def start(self) -> None:
         self._watcher = spawn(self._watch())
@@ -119,32 +137,47 @@ class Upstream:
         finally:
             reading.cancel()
 
+    async def _read_configs(self) -> tuple[Any, dict[tuple[str, int], ModelConfig]]:
+        """The index, and the config of each version that is ready, lowest version first."""
+        for _ in range(_READINGS):
+            index = (await self.ask("RepositoryIndex")).models
+            ready = [row for row in index if row.state == "READY" and row.version.isdecimal()]
+            configs = {}
+            for row in sorted(ready, key=lambda row: int(row.version)):
+                try:
+                    reply = await self.ask("ModelConfig", name=row.name, version=row.version)
+                    configs[row.name, int(row.version)] = reply.config
+                except ServingError as error:
+                    if error.code != Code.NOT_FOUND and "unknown model" not in error.message:
+                        raise
+            # If a version has just been unloaded, this index may lack the one that replaced it.
+            if len(configs) == len(ready):
+                break
+        return index, configs
+
     async def _read_models(self) -> None:
-        index = (await self.ask("RepositoryIndex")).models
-        ready = [row for row in index if row.state == "READY" and row.version.isdecimal()]
-        ready.sort(key=lambda row: int(row.version))
+        index, configs = await self._read_configs()
         models: dict[str, dict[int, UpstreamModel]] = {}
+        latest: dict[str, LatestVersion] = {}
         has_changed = False
-        for row in ready:
-            try:
-                config = (await self.ask("ModelConfig", name=row.name, version=row.version)).config
-            except ServingError as error:
-                if error.code == Code.NOT_FOUND or "unknown model" in error.message:
-                    continue  # it has just been unloaded
-                raise
-            model = self.models.get(row.name, {}).get(int(row.version))
+        for (name, version), config in configs.items():
+            if name not in latest:
+                latest[name] = self.latest.get(name) or LatestVersion(self, name)
+            model = self.models.get(name, {}).get(version)
             if model is None:
-                model = UpstreamModel(self, row.name, int(row.version), config)
+                model = UpstreamModel(self, latest[name], version, config)
             elif model.config != config:
                 model.configure(config)
                 model.revision += 1
                 has_changed = True
-            models.setdefault(row.name, {})[model.version] = model
+            models.setdefault(name, {})[version] = model
+        for name, versions in models.items():
+            has_changed |= latest[name].follow(versions[max(versions)])
         self.rows = [{field.name: value for field, value in row.ListFields()} for row in index]
         if self.problem is not None:
             log.info(f"connected to the upstream Triton at {self.endpoint.address}")
         has_changed |= models != self.models
-        self.problem, self.models = None, models
+        self.problem, self.models, self.latest = None, models, latest
         if has_changed:
             self._on_change()
         await self.places.tidy()
@@ -160,7 +193,7 @@ class Upstream:
         self._channel = None
         self.places.attach(None)
         if self.models:
-            self.models = {}
+            self.models, self.latest = {}, {}
             self._on_change()
 
     def _disconnect(self, reason: str) -> None:

@@ -46,7 +46,7 @@ def triton_in_front(name: str, models: Sequence[Model], client_shm: bool) -> Ite
 
         def write_shims(repository: Path) -> None:
             flags = f"--into={repository}", f"--address={HOST}:{stubd.http_port}"
-            command = [tools.stubd(), "shim", str(stubd.folder / "models"), *flags]
+            command = [tools.stubd(), "shim", str(stubd.folder / "models"), *flags, "--shm"]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
         with serve("triton", [], client_shm, add_models=write_shims) as triton:

@@ -54,6 +54,8 @@ spec:
             - serve
             - /models/python
             - --upstream=127.0.0.1:9001
+            # Any client of Triton could read these tensors. Here stubd is the only one.
+            - --upstream-shm=true
             - --host=0.0.0.0
             - --exit-timeout-secs=30
           ports:

@@ -41,7 +41,7 @@ def main():
 
         stubd = [*STUBD, "serve", HERE / "stubd_models", f"--upstream=127.0.0.1:{triton_grpc}"]
         stubd += [f"--http-port={stubd_http}", "--allow-grpc=false", "--allow-metrics=false"]
-        stack.enter_context(running([*stubd, "--allow-client-shm"], stubd_http, scratch / "log"))
+        stack.enter_context(running(stubd, stubd_http, scratch / "log"))
 
         (letter,) = infer(stubd_http, "pipeline", args.text)
         print(f"stubd in front:  the commonest letter is {letter!r}")

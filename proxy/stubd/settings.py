@@ -166,7 +166,7 @@ class _Upstream:
     local_backend: Annotated[list[str], "a native backend to run here, such as onnxruntime"] = (
         field(default_factory=list)
     )
-    upstream_shm: Annotated[bool, "send it large tensors through shared memory"] = True
+    upstream_shm: Annotated[bool, "send it large tensors through shared memory"] = False
     upstream_header: Annotated[dict[str, str], "a header for every call to it"] = field(
         default_factory=dict
     )

@@ -26,7 +26,7 @@ from tests.support.gpu import (
     wait_for_empty_pool,
 )
 from tests.support.models import signature
-from tests.support.sidecar import pipeline, upstream, with_parameters
+from tests.support.sidecar import pipeline, sharing_upstream, upstream, with_parameters
 from tests.support.waiting import wait_until
 
 N = MIB // 4
@@ -120,7 +120,7 @@ def remote(start):
 
 @pytest.fixture
 def stubd(start, remote):
-    return start(LOCAL, upstream(remote))
+    return start(LOCAL, *sharing_upstream(remote))
 
 
 def regions(server):
@@ -188,7 +188,7 @@ def test_an_output_of_unknown_size_is_not_risked_in_a_region(stubd, remote):
 def test_a_stateless_model_s_output_that_outgrows_its_region_comes_through_the_host(start):
     files = {"1/model.onnx": TILE, "config.pbtxt": "instance_group { kind: KIND_CPU }"}
     remote = start({"tile": files}, "--allow-client-shm=true")
-    stubd = start(LOCAL, upstream(remote))
+    stubd = start(LOCAL, *sharing_upstream(remote))
     wait_until(lambda: run(stubd, "tiled") == ["gpu", 1] and len(regions(remote)) >= 2, "regions")
     before = remote.statistics("tile")["execution_count"]
     assert run(stubd, "tiled_often") == ["gpu", 9, 9]
@@ -196,7 +196,7 @@ def test_a_stateless_model_s_output_that_outgrows_its_region_comes_through_the_h
 
 
 def test_a_client_s_cuda_region_is_forwarded_on_the_device(start, remote):
-    stubd = start({}, upstream(remote), "--allow-client-shm=true")
+    stubd = start({}, *sharing_upstream(remote), "--allow-client-shm=true")
     with region_owner(stubd) as owner:
         pointer, handle = owner("create", 2 * MIB)
         owner("write", pointer, np.full(N, 4, np.float32).tobytes())
@@ -218,7 +218,7 @@ def test_a_client_s_cuda_region_is_forwarded_on_the_device(start, remote):
 
 
 def test_regions_take_no_more_than_the_pool_s_limit(start, remote):
-    stubd = start(LOCAL, upstream(remote), f"--cuda-memory-pool-byte-size=0:{12 * MIB}")
+    stubd = start(LOCAL, *sharing_upstream(remote), f"--cuda-memory-pool-byte-size=0:{12 * MIB}")
     assert [run(stubd, "huge") for _ in range(3)] == [["cpu", 2]] * 3
     assert not regions(remote) and stubd.log.count(DETOUR) == 1
     assert "--cuda-memory-pool-byte-size=0:BYTES" in stubd.log
@@ -277,13 +277,13 @@ def test_the_regions_of_a_killed_server_are_unregistered_by_the_next(start, stub
     left_behind = warm(stubd, remote)
     stubd.process.kill()
     stubd.process.wait()
-    warm(start(LOCAL, upstream(remote)), remote)
+    warm(start(LOCAL, *sharing_upstream(remote)), remote)
     wait_until(lambda: not left_behind & regions(remote), "the old regions to go")
 
 
 def test_an_upstream_with_the_extension_off_gets_tensors_from_the_host(start):
     remote = start(REMOTE)
-    stubd = start(LOCAL, upstream(remote))
+    stubd = start(LOCAL, *sharing_upstream(remote))
     assert run(stubd, "preferring") == ["gpu", 2]
     stubd.wait_for_log(DETOUR)
     assert [run(stubd, "preferring") for _ in range(3)] == [["gpu", 2]] * 3
@@ -291,6 +291,6 @@ def test_an_upstream_with_the_extension_off_gets_tensors_from_the_host(start):
 
 
 def test_no_region_is_made_if_upstream_shm_is_off(start, remote):
-    stubd = start(LOCAL, upstream(remote), "--upstream-shm=false")
+    stubd = start(LOCAL, upstream(remote))
     assert [run(stubd, "plain") for _ in range(3)] == [["cpu", 2]] * 3
     assert not regions(remote) and DETOUR not in stubd.log

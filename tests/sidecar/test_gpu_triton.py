@@ -25,7 +25,7 @@ def triton(make_triton):
 
 @pytest.fixture
 def stubd(serve, triton):
-    return serve({"cases": CASES}, sidecar.upstream(triton), env=ENV)
+    return serve({"cases": CASES}, *sidecar.sharing_upstream(triton), env=ENV)
 
 
 def cuda_regions(triton):

@@ -71,7 +71,7 @@ def start(container, serve, make_triton, tmp_path):
         backends = build_backends(tmp_path / "backends", "repeat", "tensorrt")
         flag = f"--backend-directory={backends}"
         triton = make_triton({"remote": files} | others, flag, program=container.tritonserver)
-        return serve({}, sidecar.upstream(triton.start())), triton
+        return serve({}, *sidecar.sharing_upstream(triton.start())), triton
 
     return start
 
@@ -177,7 +177,7 @@ def test_the_room_offered_to_a_cancelled_request_is_kept_while_it_runs(
     container, serve, make_triton
 ):
     triton = make_triton({"remote": sidecar.OBEDIENT}, program=container.tritonserver).start()
-    stubd = serve({}, sidecar.upstream(triton))
+    stubd = serve({}, *sidecar.sharing_upstream(triton))
     wait_for_regions(container, stubd, 2)
     client, small = stubd.client("grpc"), support.tensors("grpc", IN=np.float32([1]))
     cancelled = client.async_infer("remote", small, lambda **_: None, parameters={"gate": "g"})
@@ -194,7 +194,7 @@ def test_a_shim_uses_the_wire_while_dev_shm_is_full_and_regions_afterwards(
     container, serve, make_triton, tmp_path
 ):
     stubd = serve({"remote": sidecar.ECHO}, "--allow-client-shm=true")
-    shims = sidecar.shim(stubd.repository, tmp_path / "shims", stubd.address("http"))
+    shims = sidecar.shim(stubd.repository, tmp_path / "shims", stubd.address("http"), "--shm")
     flag = "--backend-config=python,shm-default-byte-size=16777216"  # Triton's own room
     triton = make_triton(shims, flag, program=container.tritonserver).start()
     assert is_right(triton, count=3)

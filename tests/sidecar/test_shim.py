@@ -14,7 +14,7 @@ from bench.servers import free_ports
 from tests.support import sidecar
 from tests.support.models import model, signature, write_models
 from tests.support.server import STUBD, tensors
-from tests.support.sidecar import LARGE, open_stream, pipeline, shim, with_parameters
+from tests.support.sidecar import LARGE, open_stream, pipeline, with_parameters
 from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
@@ -52,6 +52,10 @@ class TritonPythonModel:
 def echoes(server, values=SMALL, name="obedient", **parameters):
     answer = server.infer(name, options=with_parameters(**parameters), IN=values)["OUT"]
     return np.array_equal(answer, np.tile(values, parameters.get("repeat", 1)))
+
+
+def shim(*arguments):
+    return sidecar.shim(*arguments, "--shm")
 
 
 def shut_down(triton):
@@ -268,7 +272,15 @@ def test_stubd_may_start_later_be_killed_and_come_back(serve, make_triton, tmp_p
 def test_a_killed_triton_s_requests_are_cancelled_and_its_regions_removed(
     stubd, make_triton, tmp_path
 ):
-    command = ["--into", tmp_path, "--address", stubd.address("http"), "--model", "obedient"]
+    command = [
+        "--into",
+        tmp_path,
+        "--address",
+        stubd.address("http"),
+        "--model",
+        "obedient",
+        "--shm",
+    ]
     subprocess.run([*STUBD, "shim", stubd.repository, *command], check=True)
     triton, before = make_triton(tmp_path).start(), region_paths(stubd)
     with ThreadPoolExecutor(1) as pool:

@@ -1,11 +1,14 @@
 """What `stubd shim` writes, and what it leaves alone."""
 
+import shlex
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.support.models import model, signature, write_models
 from tests.support.server import STUBD
+from tests.support.sidecar import pipeline
 
 ECHO = model(config=signature())
 
@@ -62,13 +65,50 @@ def test_a_model_with_a_whole_config_is_not_run(shim):
     [
         (model(), "declares no inputs"),
         (model("import absent_module"), "absent_module"),
-        ({"1/model.plan": ""}, "tensorrt"),
     ],
 )
 def test_a_model_that_can_have_no_shim_is_named_with_the_reason(shim, tmp_path, files, complaint):
     result = shim({"odd": files})
     assert result.returncode == 1 and "'odd'" in result.stderr and complaint in result.stderr
     assert not (tmp_path / "triton/odd").exists()
+
+
+MIXED = {
+    "echo": ECHO,
+    "onnx": {"1/model.onnx": ""},
+    "plan": {"config.pbtxt": 'platform: "tensorrt_plan"', "1/model.plan": ""},
+    "mixed": pipeline("echo", "onnx"),
+    "outer": pipeline("mixed"),
+    "twice": pipeline("echo", "echo"),
+}
+
+
+def test_native_models_and_ensembles_are_left_to_triton(shim, tmp_path):
+    write_models(tmp_path / "triton", {name: MIXED[name] for name in MIXED.keys() - {"echo"}})
+    before = contents(tmp_path / "triton")
+    result = shim(MIXED)
+    assert (result.returncode, result.stderr) == (0, "")
+    after = contents(tmp_path / "triton")
+    assert {name.split("/")[0] for name, _ in after.items() ^ before.items()} == {"echo"}
+
+
+def test_the_printed_command_serves_all_that_needs_no_triton(shim, serve, tmp_path):
+    result = shim(MIXED | {"broken": model("import absent_module"), "unsigned": model()})
+    _, _, repository, *flags = shlex.split(result.stdout.splitlines()[-1])
+    stubd = serve(tmp_path / repository, *flags, "--http-port=0")
+    rows = stubd.post("/v2/repository/index", {"ready": True}).json()
+    assert [row["name"] for row in rows] == ["echo", "twice", "unsigned"]
+    assert stubd.is_ready() and stubd.infer("echo", "http", IN=np.float32([1]))["OUT"] == 1
+
+
+def test_an_ensemble_gets_a_shim_if_it_is_named(shim, tmp_path):
+    assert shim(MIXED, "--model=twice").returncode == 0
+    assert [path.name for path in (tmp_path / "triton").iterdir()] == ["twice"]
+
+
+def test_a_repository_without_python_models_is_refused(shim):
+    result = shim({"onnx": MIXED["onnx"]})
+    assert result.returncode == 2 and "no Python models" in result.stderr
 
 
 def test_shims_are_not_written_among_the_models_themselves(shim):

@@ -39,7 +39,7 @@ def stubd(serve_for_module, triton):
         "onnx": {"1/model.onnx": ""},
     }
     flags = "--stream-buffer-bytes=1000000", "--stream-stall-seconds=2"
-    return serve_for_module(models, sidecar.upstream(triton), *flags)
+    return serve_for_module(models, *sidecar.sharing_upstream(triton), *flags)
 
 
 def echoes(stubd, values, **parameters):

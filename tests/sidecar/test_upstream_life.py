@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import sidecar
 from tests.support.models import model, signature, write_models
 from tests.support.server import STUBD
-from tests.support.sidecar import CPU, LARGE, pipeline, upstream, with_parameters
+from tests.support.sidecar import CPU, LARGE, pipeline, sharing_upstream, upstream, with_parameters
 from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
@@ -40,7 +40,7 @@ def test_triton_may_start_later(serve, make_triton):
 
 def test_a_killed_triton_fails_only_its_own_requests_and_comes_back(serve, make_triton):
     triton = make_triton({"remote": sidecar.OBEDIENT}).start()
-    stubd = serve(LOCAL, upstream(triton), "--strict-readiness=false")
+    stubd = serve(LOCAL, *sharing_upstream(triton), "--strict-readiness=false")
     old_regions = use_regions(stubd, triton)
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(stubd.infer, "remote", options=with_parameters(gate="g"), IN=LARGE)
@@ -61,13 +61,13 @@ def test_a_killed_triton_fails_only_its_own_requests_and_comes_back(serve, make_
 
 def test_the_regions_of_a_killed_stubd_are_unregistered_by_the_next(serve, make_triton):
     triton = make_triton({"remote": sidecar.ECHO}).start()
-    first = serve(LOCAL, upstream(triton))
+    first = serve(LOCAL, *sharing_upstream(triton))
     left_behind = use_regions(first, triton)
     first.process.kill()
     first.process.wait()
     assert echoes(triton, "remote")
 
-    second = serve(LOCAL, upstream(triton))
+    second = serve(LOCAL, *sharing_upstream(triton))
     use_regions(second, triton)
     wait_until(lambda: not left_behind & triton.regions(), "the old regions to go")
     second.stop()
@@ -77,7 +77,7 @@ def test_the_regions_of_a_killed_stubd_are_unregistered_by_the_next(serve, make_
 def test_tensors_go_over_the_wire_when_triton_refuses_regions(serve, make_triton):
     restriction = "--grpc-restricted-protocol=shared-memory:key=secret"
     triton = make_triton({"remote": sidecar.ECHO}, restriction).start()
-    stubd = serve(LOCAL, upstream(triton))
+    stubd = serve(LOCAL, *sharing_upstream(triton))
     assert echoes(stubd, "remote", LARGE)
     stubd.wait_for_log("over the wire")
     assert echoes(stubd, "remote", LARGE + 1) and echoes(stubd, "remote", LARGE + 2)
@@ -133,7 +133,6 @@ def test_tls_a_client_certificate_and_headers_are_used(serve, make_triton, tmp_p
         f"--upstream-client-cert={pem['cert']}",
         f"--upstream-client-key={pem['key']}",
         "--upstream-header=triton-grpc-protocol-key=secret",
-        "--upstream-shm=false",
     ]
     trusting = serve(LOCAL, *flags, f"--upstream-root-cert={pem['ca']}")
     assert echoes(trusting, "remote", LARGE) and not triton.regions()

@@ -167,6 +167,10 @@ def upstream(server):
     return f"--upstream={server.address('grpc')}"
 
 
+def sharing_upstream(server):
+    return upstream(server), "--upstream-shm=true"
+
+
 def shim(repository, into, address, *flags):
     command = [*STUBD, "shim", repository, "--into", into, "--address", address, *flags]
     subprocess.run(command, check=True)

@@ -1,7 +1,8 @@
 """Write models for Triton that forward to `stubd serve`.
 
-Each has the name and signature of a model in DIR. A model whose signature is not all in its
-config.pbtxt is loaded once, to learn it.
+Each has the name and signature of a Python model in DIR. Ensembles and native models, such as ONNX
+ones, are left to Triton. A model whose signature is not all in its config.pbtxt is loaded once, to
+learn it.
 
 example:
   stubd shim models --into /srv/triton/models --address 127.0.0.1:8100
@@ -36,7 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--root-cert", type=Path, metavar="PATH", help="the authority of stubd's certificate")
     add("--client-cert", type=Path, metavar="PATH", help="a certificate to show stubd, as PEM")
     add("--client-key", type=Path, metavar="PATH", help="that certificate's private key, as PEM")
-    add("--model", action="append", metavar="NAME", help="only this model (may be repeated)")
+    add(
+        "--shm",
+        action="store_true",
+        help="send large tensors through shared memory, which any client of stubd can read",
+    )
+    add(
+        "--model",
+        action="append",
+        metavar="NAME",
+        help="only this model, of any kind (may be repeated)",
+    )
     add("--model-config-name", default="", metavar="TEXT", help="as for `stubd serve`")
     add("--backend-directory", type=Path, metavar="DIR", help="as for `stubd serve`")
 
@@ -44,15 +55,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from stubd.log import configure_log, printable
     from stubd.repository.layout import list_models
+    from stubd.sidecar.ownership import is_left_to_triton, steps_of
     from stubd.sidecar.shims import check_replaceable, shim_files, write_shim
 
-    parameters, listening = _connection(arguments)
+    parameters, flags = _connection(arguments)
+    if arguments.shm:
+        parameters["STUBD_SHM"] = "true"
+        flags.append("--allow-client-shm=true")
     folders = list_models(arguments.repository.absolute())
     for name in arguments.model or ():
         if name not in folders:
             raise ServingError(f"{arguments.repository} has no model '{name}'")
-    if not folders:
-        raise ServingError(f"{arguments.repository} has no models")
     if arguments.into.resolve().is_relative_to(arguments.repository.resolve()):
         raise ServingError("--into must lie outside DIR, or stubd would serve the shims too")
     settings = Settings(
@@ -67,12 +80,23 @@ def run(arguments: argparse.Namespace) -> int:
         log_error=False,  # a failed load is reported below
     )
     configure_log(settings)
-    status = 0
-    for name in dict.fromkeys(arguments.model or folders):
+    steps = {name: steps_of(folder, settings) for name, folder in folders.items()}
+    python = [
+        name for name in folders if not (steps[name] or is_left_to_triton(folders[name], settings))
+    ]
+    chosen = list(dict.fromkeys(arguments.model or python))
+    if not chosen:
+        raise ServingError(f"{arguments.repository} has no Python models")
+    status, served = 0, {*python, *chosen}
+    for name in chosen:
         target = arguments.into / name
         try:
             check_replaceable(target)
-            config, versions = _describe(folders[name], settings)
+            try:
+                config, versions = _describe(folders[name], settings)
+            except ServingError:
+                served.remove(name)  # or it would keep the others from being served
+                raise
             files = shim_files(config, versions, folders[name], parameters)
             arguments.into.mkdir(parents=True, exist_ok=True)
             write_shim(target, files)
@@ -80,13 +104,28 @@ def run(arguments: argparse.Namespace) -> int:
         except (ServingError, OSError) as error:
             complain("shim", f"no shim for '{name}': {error}")
             status = 1
-    serve = ["stubd", "serve", str(arguments.repository), *listening, "--allow-client-shm=true"]
+    if not arguments.model:
+        for name in sorted(folders.keys() - python):
+            target = arguments.into / name
+            advice = "" if target.exists() else f": copy {folders[name]} to {target}"
+            print(printable(f"left '{name}' to Triton{advice}"))
+    # A Python model may call any ensemble that stubd can run by itself.
+    while more := {name for name in steps.keys() - served if steps[name] and steps[name] <= served}:
+        served |= more
+    if served != folders.keys():
+        flags.append("--model-control-mode=explicit")
+        flags += [f"--load-model={name}" for name in sorted(served)]
+    print(printable(f"Shims forward to:\n  {_serve_command(arguments, flags)}"))
+    return status
+
+
+def _serve_command(arguments: argparse.Namespace, flags: list[str]) -> str:
+    serve = ["stubd", "serve", str(arguments.repository), *flags]
     serve += ["--allow-grpc=false", "--metrics-port=0"]  # Triton has the usual ports
     for flag in "model_config_name", "backend_directory":
         if value := getattr(arguments, flag):
             serve.append(f"--{flag.replace('_', '-')}={value}")
-    print(printable(f"Shims forward to:\n  {shlex.join(serve)}"))
-    return status
+    return shlex.join(serve)
 
 
 def _connection(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str]]:

@@ -21,6 +21,15 @@ def check_local_backends(settings: Settings) -> None:
             )
 
 
+def steps_of(folder: Path, settings: Settings) -> set[str]:
+    """The models that an ensemble runs. Any other model has none."""
+    try:
+        written = read_config(folder, settings.model_config_name) or config_pb.ModelConfig()
+    except ServingError:
+        return set()
+    return {step.model_name for step in written.ensemble_scheduling.step}
+
+
 def is_left_to_triton(folder: Path, settings: Settings) -> bool:
     try:
         written = read_config(folder, settings.model_config_name) or config_pb.ModelConfig()

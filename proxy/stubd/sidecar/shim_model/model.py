@@ -24,8 +24,9 @@ LARGE_BYTES = 128 << 10
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
-        written = config["parameters"].items()
-        self._endpoint = Endpoint({key: each["string_value"] for key, each in written})
+        parameters = {key: each["string_value"] for key, each in config["parameters"].items()}
+        self._endpoint = Endpoint(parameters)
+        self._may_share = parameters.get("STUBD_SHM") == "true"
         self._bf16 = {each["name"] for each in config["input"] if each["data_type"] == "TYPE_BF16"}
         name = quote(args["model_name"], safe="")
         self._path = f"/v2/models/{name}/versions/{args['model_version']}/infer_stream"
@@ -93,7 +94,7 @@ class TritonPythonModel:
         connection.post(self._path, document, *binary)
 
     def _region(self, connection: SharingConnection, size: int) -> Region | None:
-        if not size or connection.was_refused:
+        if not (size and self._may_share) or connection.was_refused:
             return None
         try:
             return connection.make_room(size)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,14 @@ class Model(tf.Module):
 model = Model()
 tf.saved_model.save(model, sys.argv[1], {"serving_default": model.dense, "text": model.text})
 print(model.dense(json.loads(sys.argv[2]))["y"].numpy().tolist())
+"""
+WITH_TWO_GPUS = """
+import tensorflow as tf
+from stubd_stub.backends.tensorflow.model import TritonPythonModel
+
+tf.config.list_physical_devices = lambda kind: ["first", "second"]
+tf.config.set_visible_devices = lambda devices, kind: print("visible:", devices, flush=True)
+tf.config.experimental.set_memory_growth = lambda device, is_on: None
 """
 
 
@@ -91,6 +100,16 @@ def test_a_client_gets_the_cause_of_an_error_without_paths(server):
     with pytest.raises(InferenceServerException, match="too many words") as caught:
         server.infer("text", words=np.array(list("abc"), object))
     assert ".py" not in str(caught.value)
+
+
+def test_kind_model_keeps_every_gpu_and_an_unused_option_is_logged(serve, folder, own_answer):
+    write_models(folder / "backends", {"tensorflow": {"model.py": WITH_TWO_GPUS}})
+    config = "instance_group { kind: KIND_MODEL }" + parameter("MAX_SESSION_SHARE_COUNT", 2)
+    add(folder / "spread", folder, "spread", config)
+    flags = f"--backend-directory={folder / 'backends'}", f"--environment-cache={folder}"
+    server = serve(folder / "spread", *flags, env=KEEP_BYTECODE, seconds=120)
+    assert "visible: ['first', 'second']" in server.log
+    assert re.search("not apply.*MAX_SESSION_SHARE_COUNT", server.log)
 
 
 def test_an_unknown_signature_is_refused_with_those_that_exist(server, folder):

@@ -14,7 +14,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.api.request import InferenceRequest
 from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.tensor import Array, Tensor, tensor_over
-from stubd_stub.backends.options import Config
+from stubd_stub.backends.options import Options
 from stubd_stub.backends.signature import Ports, check, state_outputs
 from stubd_stub.dlpack import import_tensor
 
@@ -26,8 +26,11 @@ class FrameworkModel(ABC):
     """A TritonPythonModel for any framework that maps named arrays to named arrays."""
 
     @abstractmethod
-    def load(self, config: Config, gpu: int | None) -> Ports | None:
-        """Loads the file, and returns its inputs and outputs if it declares them."""
+    def load(self, options: Options, kind: str, device_id: int) -> Ports | None:
+        """Loads the file, and returns its inputs and outputs if it declares them.
+
+        `kind` is "CPU", "GPU", or "MODEL" for a model that names its own devices.
+        """
 
     @abstractmethod
     def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
@@ -39,8 +42,13 @@ class FrameworkModel(ABC):
 
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
-        on_gpu = args["model_instance_kind"] == "GPU"
-        ports = self.load(config, int(args["model_instance_device_id"]) if on_gpu else None)
+        options, kind = Options(config), args["model_instance_kind"]
+        ports = self.load(options, kind, int(args["model_instance_device_id"]))
+        if unread := options.unread():
+            Logger.log_warn(
+                f"this KIND_{kind} instance does not apply: {'; '.join(unread)}. See 'Options "
+                "that are not applied' in docs/backends.md."
+            )
         if ports is not None:
             check(config, ports)
         self._is_batched = config["max_batch_size"] > 0

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
-from stubd_stub.backends.options import Config
+from stubd_stub.backends.options import Config, backend_config
 
 _TRITONS_DEFAULT_BATCH = 4
 _BY_NUMPY_NAME = {
@@ -147,7 +145,7 @@ def _default_batch(config: Config, ports: Ports) -> int:
     shapes = [port.shape for side in ports for port in side.values() if port.data_type]
     if not all(shape and shape[0] == -1 for shape in shapes):
         return 0
-    setting = json.loads(os.environ["STUB_BACKEND_CONFIG"]).get("default-max-batch-size")
+    setting = backend_config().get("default-max-batch-size")
     axis_is_left_out = [
         len(_shape_at_model(tensor)) == len(port.shape or ()) - 1
         for _, tensor, port in _declared(config, ports)

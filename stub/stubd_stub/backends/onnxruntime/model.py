@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.backends.base import Arrays, FrameworkModel, decoded
-from stubd_stub.backends.options import Config, model_file, switch, text, thread_count
+from stubd_stub.backends.onnxruntime.providers import CPU, providers
+from stubd_stub.backends.options import Config, Options, model_file
 from stubd_stub.backends.signature import Port, Ports, complete
 
-_CPU = "CPUExecutionProvider"
 _Level = onnxruntime.GraphOptimizationLevel
 _LEVELS = {-1: _Level.ORT_ENABLE_BASIC, 1: _Level.ORT_ENABLE_EXTENDED, 2: _Level.ORT_DISABLE_ALL}
 _ELEMENTS = {"float": "float32", "double": "float64", "bfloat16": "tensor(bfloat16)"}
+_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 # A load request can bring a config, so no option that names a path is passed on.
 _SESSION_ENTRIES = (
     "session.intra_op.allow_spinning",
@@ -32,13 +32,21 @@ class TritonPythonModel(FrameworkModel):
         options = onnxruntime.SessionOptions()  # only to read the signature
         options.graph_optimization_level = _Level.ORT_DISABLE_ALL
         options.intra_op_num_threads = 1
-        session = onnxruntime.InferenceSession(_path(config.as_dict()), options, [_CPU])
+        session = onnxruntime.InferenceSession(_path(config.as_dict()), options, [CPU])
         complete(config.as_dict(), _ports(session, config.as_dict()))
         return config
 
-    def load(self, config: Config, gpu: int | None) -> Ports:
-        providers = [_CPU] if gpu is None else [*_gpu_providers(config, gpu), _CPU]
-        self._session = onnxruntime.InferenceSession(_path(config), _options(config), providers)
+    def load(self, options: Options, kind: str, device_id: int) -> Ports:
+        config, wanted = options.config, providers(options, device_id if kind == "GPU" else None)
+        self._session = onnxruntime.InferenceSession(
+            _path(config), _session_options(options), list(wanted.items())
+        )
+        for name in wanted.keys() - self._session.get_providers():
+            Logger.log_warn(f"running without {name} and its options: it failed to start")
+        self._run_options = None
+        if arenas := options.text(_SHRINKAGE):
+            self._run_options = onnxruntime.RunOptions()
+            self._run_options.add_run_config_entry(_SHRINKAGE, arenas)
         ports = _ports(self._session, config)
         self._outputs = [name for name, port in ports.output.items() if port.data_type]
         return ports
@@ -48,7 +56,8 @@ class TritonPythonModel(FrameworkModel):
             if array.dtype.hasobject:  # it would take str() of bytes, quotes and all
                 inputs[name] = np.array(decoded(name, array), object).reshape(array.shape)
         outputs = outputs or self._outputs
-        return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
+        results = self._session.run(outputs, inputs, self._run_options)
+        return dict(zip(outputs, results, strict=True))
 
 
 def _path(config: Config) -> str:
@@ -70,41 +79,16 @@ def _ports(session: Any, config: Config) -> Ports:
     )
 
 
-def _options(config: Config) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = thread_count(config, "intra_op_thread_count")
-    options.inter_op_num_threads = thread_count(config, "inter_op_thread_count")
-    if switch(config, "execution_mode", False):
-        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    options.enable_cpu_mem_arena = switch(config, "enable_mem_arena", True)
-    options.enable_mem_pattern = switch(config, "enable_mem_pattern", True)
-    level = config["optimization"].get("graph", {}).get("level", 0)
-    options.graph_optimization_level = _LEVELS.get(level, _Level.ORT_ENABLE_ALL)
+def _session_options(options: Options) -> Any:
+    session = onnxruntime.SessionOptions()
+    session.intra_op_num_threads = options.thread_count("intra_op_thread_count")
+    session.inter_op_num_threads = options.thread_count("inter_op_thread_count")
+    if options.switch("execution_mode", False):
+        session.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    session.enable_cpu_mem_arena = options.switch("enable_mem_arena", True)
+    session.enable_mem_pattern = options.switch("enable_mem_pattern", True)
+    session.graph_optimization_level = _LEVELS.get(options.graph_level(), _Level.ORT_ENABLE_ALL)
     for name in _SESSION_ENTRIES:
-        if text(config, name):
-            options.add_session_config_entry(name, str(int(switch(config, name, False))))
-    return options
-
-
-def _gpu_providers(config: Config, gpu: int) -> list[tuple[str, dict[str, object]]]:
-    wanted: list[tuple[str, dict[str, object]]] = [("CUDAExecutionProvider", {"device_id": gpu})]
-    accelerators = config["optimization"].get("execution_accelerators", {})
-    for accelerator in accelerators.get("gpu_execution_accelerator", []):
-        if accelerator["name"] == "tensorrt":
-            options = _tensorrt_options(accelerator["parameters"]) | {"device_id": gpu}
-            wanted.insert(0, ("TensorrtExecutionProvider", options))
-    installed = onnxruntime.get_available_providers()
-    for name, _ in wanted:
-        if name not in installed:
-            Logger.log_warn(f"running without {name}, which needs the package onnxruntime-gpu")
-    return [provider for provider in wanted if provider[0] in installed]
-
-
-def _tensorrt_options(parameters: dict[str, str]) -> dict[str, object]:
-    precision = parameters.get("precision_mode", "FP32").upper()
-    if precision not in ("FP32", "FP16"):
-        raise TritonModelException(f"precision_mode must be FP32 or FP16, not '{precision}'")
-    return {
-        "trt_fp16_enable": precision == "FP16",
-        "trt_max_workspace_size": parameters.get("max_workspace_size_bytes", 1 << 30),
-    }
+        if options.text(name):
+            session.add_session_config_entry(name, str(int(options.switch(name, False))))
+    return session

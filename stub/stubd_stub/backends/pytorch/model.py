@@ -12,7 +12,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.api.tensor import Array
 from stubd_stub.backends.base import BFLOAT16, Arrays, FrameworkModel, decoded
-from stubd_stub.backends.options import Config, switch, thread_count
+from stubd_stub.backends.options import Config, Options
 from stubd_stub.backends.pytorch.naming import arguments_by_input, is_text, results_by_output
 from stubd_stub.backends.pytorch.programs import Program, find_program, load_program
 from stubd_stub.backends.signature import Port, Ports, complete, state_outputs, supplied_by_server
@@ -23,23 +23,24 @@ class TritonPythonModel(FrameworkModel):
     def auto_complete_config(config: ModelConfig) -> ModelConfig:
         draft = config.as_dict()
         if find_program(draft).suffix == ".pt2":
-            complete(draft, _ports(load_program(draft, "cpu"), draft))
+            complete(draft, _ports(load_program(Options(draft), None), draft))
         return config
 
-    def load(self, config: Config, gpu: int | None) -> Ports | None:
-        torch.set_num_threads(thread_count(config, "INTRA_OP_THREAD_COUNT", "NUM_THREADS"))
+    def load(self, options: Options, kind: str, device_id: int) -> Ports | None:
+        config = options.config
+        torch.set_num_threads(options.thread_count("INTRA_OP_THREAD_COUNT", "NUM_THREADS"))
         torch.set_num_interop_threads(
-            thread_count(config, "INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS")
+            options.thread_count("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS")
         )
-        torch.backends.cudnn.enabled = not switch(config, "DISABLE_CUDNN", False)
-        self._is_optimized = not switch(config, "DISABLE_OPTIMIZED_EXECUTION", False)
-        is_inference = switch(config, "INFERENCE_MODE", True)
+        torch.backends.cudnn.enabled = not options.switch("DISABLE_CUDNN", False)
+        self._is_optimized = not options.switch("DISABLE_OPTIMIZED_EXECUTION", False)
+        is_inference = options.switch("INFERENCE_MODE", True)
         self._mode = torch.inference_mode if is_inference else torch.no_grad
-        if gpu is not None and not torch.cuda.is_available():
+        if kind == "GPU" and not torch.cuda.is_available():
             Logger.log_warn("running on the CPU, since this PyTorch cannot use CUDA")
-            gpu = None
-        self._device = "cpu" if gpu is None else f"cuda:{gpu}"
-        self._program = program = load_program(config, self._device)
+            kind = "CPU"
+        device = {"CPU": "cpu", "GPU": f"cuda:{device_id}", "MODEL": None}[kind]
+        self._program = program = load_program(options, device)
         self._outputs = _output_names(config)
         self._arguments = _arguments(program, config) if config["input"] else None
         return None if program.inputs is None else _ports(program, config)
@@ -49,7 +50,10 @@ class TritonPythonModel(FrameworkModel):
         if arguments is None:
             known = self._program.arguments or list(inputs)
             arguments = arguments_by_input(list(inputs), known, is_ordered=False)
-        given = {arguments[name]: self._argument(name, array) for name, array in inputs.items()}
+        given = {
+            arguments[name]: _argument(name, array, self._program.device_of(arguments[name]))
+            for name, array in inputs.items()
+        }
         with self._mode(), torch.jit.optimized_execution(self._is_optimized):
             results = results_by_output(self._program.call(given), self._outputs)
         return {name: _array(name, results[name]) for name in outputs or results if name in results}
@@ -58,12 +62,13 @@ class TritonPythonModel(FrameworkModel):
         """TorchScript puts a traceback, with the source, before the cause."""
         return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
-    def _argument(self, name: str, array: Array) -> Any:
-        if array.dtype.hasobject:
-            return decoded(name, array)
-        if array.dtype == BFLOAT16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(self._device)
-        return torch.from_numpy(array).to(self._device)
+
+def _argument(name: str, array: Array, device: Any) -> Any:
+    if array.dtype.hasobject:
+        return decoded(name, array)
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
 
 
 def _array(name: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_unflatten
 
 from stubd_stub.api.control import get_model_dir
 from stubd_stub.api.errors import TritonModelException
-from stubd_stub.backends.options import Config, model_file, text
+from stubd_stub.backends.options import Config, Options, model_file
 from stubd_stub.backends.signature import Port
 
 # Not `options`, which can name paths to write to: a load request can bring a config.
@@ -28,6 +28,7 @@ _MOST_VARIADIC_ARGUMENTS = 64
 class Program(NamedTuple):
     call: Callable[[dict[str, Any]], Any]
     arguments: list[str] | None  # None: it takes one dict, with any keys
+    device_of: Callable[[str], Any]  # where an argument must be
     inputs: dict[str, Port] | None = None  # only an exported program knows these,
     result: Any = None  # and what it returns, as Ports
 
@@ -42,10 +43,11 @@ def find_program(config: Config) -> Path:
     return model_file(config)
 
 
-def load_program(config: Config, device: str) -> Program:
-    path = find_program(config)
+def load_program(options: Options, device: str | None) -> Program:
+    """With no device, each part of the model stays on the device that the model names."""
+    path = find_program(options.config)
     if path.suffix == ".py":
-        return _from_class(path, config, device)
+        return _from_class(path, options, device)
     if path.suffix == ".pt2":
         return _from_export(path, device)
     if not _is_script(path):
@@ -56,8 +58,9 @@ def load_program(config: Config, device: str) -> Program:
     module = torch.jit.load(path, map_location=device).eval()
     arguments = module.forward.schema.arguments[1:]
     if [each.type.kind() for each in arguments] == ["DictType"]:
-        return Program(module, None)
-    return Program(lambda given: module(**given), [each.name for each in arguments])
+        return Program(module, None, lambda _: device or "cpu")
+    names = [each.name for each in arguments]
+    return Program(lambda given: module(**given), names, lambda _: device or "cpu")
 
 
 def _is_script(path: Path) -> bool:
@@ -67,8 +70,10 @@ def _is_script(path: Path) -> bool:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-def _from_export(path: Path, device: str) -> Program:
-    exported = move_to_device_pass(torch.export.load(path), device)
+def _from_export(path: Path, device: str | None) -> Program:
+    exported = torch.export.load(path)
+    if device:
+        exported = move_to_device_pass(exported, device)
     examples = {node.name: node.meta.get("val") for node in exported.graph.nodes}
 
     def leaves(specs: list[Any], kind: str) -> list[Any]:
@@ -93,23 +98,31 @@ def _from_export(path: Path, device: str) -> Program:
     }
     results = leaves(exported.graph_signature.output_specs, "USER_OUTPUT")
     ports = [port(examples.get(each.name)) for each in results]
-    return Program(call, list(inputs), inputs, tree_unflatten(ports, exported.call_spec.out_spec))
+    result = tree_unflatten(ports, exported.call_spec.out_spec)
+    devices = {name: device or getattr(examples[name], "device", "cpu") for name in inputs}
+    return Program(call, list(inputs), devices.get, inputs, result)
 
 
-def _from_class(path: Path, config: Config, device: str) -> Program:
-    module = _module_class(path, text(config, "MODEL_CLASS"))()
+def _from_class(path: Path, options: Options, device: str | None) -> Program:
+    module = _module_class(path, options.text("MODEL_CLASS"))()
     weights = path.with_name("model.pt")
     if weights.exists():
-        module.load_state_dict(torch.load(weights, map_location=device, weights_only=True))
-    module = module.to(device).eval()
+        # This copies each weight to wherever the module has put it.
+        module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+    module = (module.to(device) if device else module).eval()
+    first = device or next((each.device for each in module.parameters()), "cpu")
     parameters = inspect.signature(module.forward).parameters.values()
-    if written := text(config, "TORCH_COMPILE_OPTIONAL_PARAMETERS"):
+    if written := options.text("TORCH_COMPILE_OPTIONAL_PARAMETERS"):
         module = torch.compile(module, **_compile_options(written))
     if any(each.kind is each.VAR_POSITIONAL for each in parameters):
         names = [f"argument {index}" for index in range(_MOST_VARIADIC_ARGUMENTS)]
-        return Program(lambda given: module(*(given[name] for name in names[: len(given)])), names)
+        return Program(
+            lambda given: module(*(given[name] for name in names[: len(given)])),
+            names,
+            lambda _: first,
+        )
     names = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
-    return Program(lambda given: module(**given), names)
+    return Program(lambda given: module(**given), names, lambda _: first)
 
 
 def _module_class(path: Path, chosen: str) -> Any:

@@ -12,30 +12,30 @@ from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.backends.base import BFLOAT16, Arrays, FrameworkModel
-from stubd_stub.backends.options import Config, model_file, text, thread_count
+from stubd_stub.backends.options import Options, model_file
 from stubd_stub.backends.signature import Port, Ports, complete
 
 
 class TritonPythonModel(FrameworkModel):
     @staticmethod
     def auto_complete_config(config: ModelConfig) -> ModelConfig:
-        complete(config.as_dict(), _ports(config.as_dict()))
+        complete(config.as_dict(), _ports(Options(config.as_dict())))
         return config
 
-    def load(self, config: Config, gpu: int | None) -> Ports:
-        ports = _ports(config)
+    def load(self, options: Options, kind: str, device_id: int) -> Ports:
+        ports = _ports(options)
         threading = tf.config.threading
-        threading.set_intra_op_parallelism_threads(thread_count(config, "TF_NUM_INTRA_THREADS"))
-        threading.set_inter_op_parallelism_threads(thread_count(config, "TF_NUM_INTER_THREADS"))
-        devices = [] if gpu is None else tf.config.list_physical_devices("GPU")[gpu : gpu + 1]
-        if gpu is not None and not devices:
-            Logger.log_warn(f"running on the CPU, since TensorFlow does not see GPU {gpu}")
+        threading.set_intra_op_parallelism_threads(options.thread_count("TF_NUM_INTRA_THREADS"))
+        threading.set_inter_op_parallelism_threads(options.thread_count("TF_NUM_INTER_THREADS"))
+        devices = [] if kind == "CPU" else tf.config.list_physical_devices("GPU")
+        if kind == "GPU" and not (devices := devices[device_id : device_id + 1]):
+            Logger.log_warn(f"running on the CPU, since TensorFlow does not see GPU {device_id}")
         tf.config.set_visible_devices(devices, "GPU")
         for device in devices:  # or the first instance would take all of its memory
             tf.config.experimental.set_memory_growth(device, True)
         # It owns the variables, which a signature refers to only weakly.
-        self._model = tf.saved_model.load(str(model_file(config)), _tags(config))
-        self._function = self._model.signatures[_signature_name(config)]
+        self._model = tf.saved_model.load(str(model_file(options.config)), _tags(options))
+        self._function = self._model.signatures[_signature_name(options)]
         return ports
 
     def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
@@ -60,17 +60,17 @@ def _array(tensor: Any) -> Any:
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
 
 
-def _tags(config: Config) -> list[str]:
-    return text(config, "TF_GRAPH_TAG", "serve").split(",")
+def _tags(options: Options) -> list[str]:
+    return options.text("TF_GRAPH_TAG", "serve").split(",")
 
 
-def _signature_name(config: Config) -> str:
-    return text(config, "TF_SIGNATURE_DEF", "serving_default")
+def _signature_name(options: Options) -> str:
+    return options.text("TF_SIGNATURE_DEF", "serving_default")
 
 
-def _ports(config: Config) -> Ports:
+def _ports(options: Options) -> Ports:
     """Read from the file, since loading it would fix TensorFlow's threads and devices."""
-    description = model_file(config) / "saved_model.pb"
+    description = model_file(options.config) / "saved_model.pb"
     if not description.is_file():
         raise TritonModelException(
             f"{description.parent} is not a SavedModel, which is a folder with a saved_model.pb. "
@@ -80,9 +80,9 @@ def _ports(config: Config) -> Ports:
         ",".join(sorted(graph.meta_info_def.tags)): graph
         for graph in SavedModel.FromString(description.read_bytes()).meta_graphs
     }
-    graph = _choose(graphs, ",".join(sorted(_tags(config))), "TF_GRAPH_TAG")
+    graph = _choose(graphs, ",".join(sorted(_tags(options))), "TF_GRAPH_TAG")
     signatures = {name: each for name, each in graph.signature_def.items() if name[:2] != "__"}
-    signature = _choose(signatures, _signature_name(config), "TF_SIGNATURE_DEF")
+    signature = _choose(signatures, _signature_name(options), "TF_SIGNATURE_DEF")
     return Ports(
         {name: _port(signature.inputs[name]) for name in sorted(signature.inputs)},
         {name: _port(signature.outputs[name]) for name in sorted(signature.outputs)},

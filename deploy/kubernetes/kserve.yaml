@@ -1,5 +1,6 @@
 # A KServe runtime. An InferenceService picks it with `modelFormat: {name: stubd}`, or with
 # `modelFormat: {name: triton}` and `runtime: stubd`. Its storageUri is a model repository.
+# Give it `protocolVersion: v2` if it has a transformer, which must know what stubd speaks.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -11,7 +12,8 @@ spec:
   supportedModelFormats:
     - {name: stubd, version: "1", autoSelect: true, priority: 1}
     - {name: triton, version: "2", autoSelect: false}
-  protocolVersions: [v2, grpc-v2]
+  # stubd speaks v2 and grpc-v2. They are not listed in `protocolVersions`, because KServe would
+  # then pass this runtime over for every InferenceService that names no `protocolVersion`.
   containers:
     - name: kserve-container
       image: stubd:latest  # build the Dockerfile, push it, and name it here

@@ -109,6 +109,13 @@ def test_the_serving_runtime_fits_the_types_of_kserve(tools):
         check_against(types, "V1alpha1ServingRuntime", runtime)
 
 
+@pytest.mark.parametrize("protocol", [None, "v2", "grpc-v2"])
+def test_kserve_picks_the_runtime_whether_or_not_a_service_names_its_protocol(protocol):
+    """The rule of KServe's GetSupportingRuntimes, for which a service's default is v1."""
+    listed = resources("kserve.yaml")[0]["spec"].get("protocolVersions")
+    assert not listed or (protocol or "v1") in listed
+
+
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     return serve_for_module({"echo": model()})

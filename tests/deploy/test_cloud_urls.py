@@ -1,19 +1,22 @@
 """URLs and credentials are only read here. No store is contacted."""
 
 import json
+import os
 
 import pytest
 
+from stubd.cloud.mirrors import Mirrors
 from stubd.cloud.urls import CREDENTIALS_VARIABLE, locate
 from stubd.errors import ServingError
+from stubd.settings import Settings
 from tests.support.manual import runs
 
-AZURE = {"account_name": "me", "account_key": None, "anon": False}
+AZURE = {"account_name": "me", "anon": True}
 
 
 @pytest.fixture(autouse=True)
 def no_credentials(monkeypatch):
-    for name in CREDENTIALS_VARIABLE, "AZURE_STORAGE_KEY":
+    for name in CREDENTIALS_VARIABLE, *(name for name in os.environ if "AZURE_" in name):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -89,3 +92,23 @@ def test_the_credential_file_of_the_manual_is_understood(credentials, text):
     assert locate("s3://other/models").options["client_kwargs"] == {"region_name": "eu-west-1"}
     assert locate("gs://bucket").options == {"token": "/secrets/service-account.json"}
     assert locate("as://me/a").options["account_key"] == "..."
+
+
+def test_the_account_that_is_set_replaces_that_of_the_url(monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "other")
+    assert locate("as://me/a").options["account_name"] == "other"
+
+
+def test_a_misspelt_way_to_sign_in_is_refused(monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_AUTH_TYPE", "managed")
+    with pytest.raises(ServingError, match="managed_identity"):
+        locate("as://me/a")
+
+
+@pytest.mark.parametrize(
+    ("url", "store"), [("s3://a", "AWS"), ("gs://a", "GCS"), ("as://me/a", "AZURE")]
+)
+def test_each_store_s_mount_directory_must_exist(monkeypatch, tmp_path, url, store):
+    monkeypatch.setenv(f"TRITON_{store}_MOUNT_DIRECTORY", str(tmp_path / "absent"))
+    with pytest.raises(ServingError, match=f"TRITON_{store}_MOUNT_DIRECTORY"):
+        Mirrors(Settings(cloud_repository=[url])).close()

@@ -1,5 +1,6 @@
 """`stubd serve` with its s3 extra, against an S3 server on loopback."""
 
+import json
 import os
 import subprocess
 import sys
@@ -70,6 +71,10 @@ class Bucket:
         for path in paths:
             self._send("DELETE", f"/models/{name}/{path}")
 
+    def publish(self):
+        rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": "*"}
+        self._send("PUT", "?policy", json.dumps({"Statement": [rule]}).encode())
+
     def switch(self, kind):
         return self._switches / f"{kind}-{self.name}"
 
@@ -84,7 +89,9 @@ class Bucket:
     def _send(self, method, path, body=b""):
         connection = HTTPConnection("127.0.0.1", self._port, timeout=60)  # it leaves `..` alone
         headers = {"Authorization": "AWS dummy:dummy", "Content-Type": "application/octet-stream"}
-        connection.request(method, quote(f"/{self.name}{path}"), body, headers)
+        connection.request(
+            method, quote(f"/{self.name}{path}", "/?" if path == "?policy" else "/"), body, headers
+        )
         assert connection.getresponse().status < 300
         connection.close()
 
@@ -135,10 +142,10 @@ def fenced(tmp_path, temporary):
 
 @pytest.fixture
 def serve(python, tmp_path, temporary, fenced):
-    def start(url, *flags, wait=True, python=python):
+    def start(url, *flags, wait=True, python=python, env=fenced):
         with (
             mock.patch("tests.support.server.STUBD", [python, "-m", "stubd"]),
-            mock.patch.dict(os.environ, fenced, clear=True),
+            mock.patch.dict(os.environ, env, clear=True),
         ):
             server = Server(url, tmp_path / uuid.uuid4().hex, *flags)
         stack.callback(server.stop)
@@ -289,3 +296,19 @@ def test_the_python_api_takes_a_url(python, bucket, fenced, tmp_path):
     code = f"import stubd; print(stubd.Server({bucket.url!r}).infer('m', {{}})['OUT'])"
     done = subprocess.run([python, "-c", code], env=fenced, cwd=tmp_path, capture_output=True)
     assert (done.stdout, done.stderr) == (b"[1 2]\n", b"")
+
+
+def test_a_public_bucket_needs_no_credentials(serve, bucket, fenced):
+    bucket.put("m", reader(1, 2))
+    bucket.publish()
+    env = {name: value for name, value in fenced.items() if "ACCESS_KEY" not in name}
+    assert ask(serve(bucket.url, env=env)) == [1, 2]
+
+
+def test_copies_go_to_the_mount_directory_and_are_removed_from_it(serve, bucket, fenced, tmp_path):
+    bucket.put("m", reader(1, 2))
+    (mount := tmp_path / "mount").mkdir()
+    server = serve(bucket.url, env=fenced | {"TRITON_AWS_MOUNT_DIRECTORY": str(mount)})
+    assert ask(server) == [1, 2] and list(mount.rglob("weights"))
+    server.stop()
+    assert not list(mount.iterdir())

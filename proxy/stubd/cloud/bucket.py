@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from stubd.cloud.urls import locate
+from stubd.cloud.urls import MANAGED_IDENTITY, locate
 from stubd.errors import ServingError
 from stubd.log import log
 from stubd_shm.codes import Code
@@ -32,14 +32,14 @@ class Bucket:
         self._location = locate(url)
         self.url = url.rstrip("/")
         self.given_up = threading.Event()
+        self._store: Any = None  # until a listing has shown which way to sign in works
         self._refused: set[str] = set()
 
     def objects(self, model: str = "") -> Objects:
         """All that is in the repository, or in one model. Each path is safe below a folder."""
         root = f"{self._location.path}/{model}".rstrip("/")
         with self._explained(f"list {self.url}/{model}"):
-            self._store.invalidate_cache()
-            found = self._store.find(root, detail=True)
+            found = self._first_listing(root) if self._store is None else _list(self._store, root)
         objects: Objects = {}
         for key, about in found.items():
             if not key.startswith(f"{root}/") or not (path := key[len(root) + 1 :]):
@@ -67,12 +67,35 @@ class Bucket:
             if copy.tell() != size:
                 raise OSError(f"got {copy.tell()} of its {size} bytes")
 
-    @cached_property
-    def _store(self) -> Any:
-        protocol, extra, _, options = self._location
+    def _first_listing(self, root: str) -> Any:
+        """With no credentials given, a bucket may be public or open to this machine's identity."""
+        failures = []
+        for options in self._location.options, self._location.fallback:
+            if options is None:
+                continue
+            try:
+                store = self._connect(dict(options))
+                # To those whom it does not let in, Azure says that there is nothing.
+                if found := _list(store, root):
+                    self._store = store
+                    return found
+            except ServingError:
+                raise
+            except Exception as error:
+                way = "as a public bucket, " if options.get("anon") else ""
+                failures.append(f"{way}{type(error).__name__}: {error}")
+        if failures:
+            raise ServingError(f"cannot list {self.url}/: {'; '.join(failures)}", Code.UNAVAILABLE)
+        return {}
+
+    def _connect(self, options: dict[str, Any]) -> Any:
+        protocol, extra = self._location.protocol, self._location.extra
         try:
             import fsspec
 
+            if MANAGED_IDENTITY in options:
+                identity = import_module("azure.identity.aio").ManagedIdentityCredential
+                options["credential"] = identity(client_id=options.pop(MANAGED_IDENTITY))
             return fsspec.filesystem(protocol, skip_instance_cache=True, **options)
         except ImportError as error:
             cause = error.__cause__ or error
@@ -92,3 +115,8 @@ class Bucket:
         except Exception as error:  # each store's library has its own
             message = f"cannot {action}: {type(error).__name__}: {error}"
             raise ServingError(message, Code.UNAVAILABLE) from None
+
+
+def _list(store: Any, root: str) -> Any:
+    store.invalidate_cache()
+    return store.find(root, detail=True)

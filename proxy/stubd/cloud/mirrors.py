@@ -1,4 +1,4 @@
-"""All the cloud repositories of a server, and the temporary folder that holds their copies."""
+"""All the cloud repositories of a server, and the temporary folders that hold their copies."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ from stubd.settings import Settings
 from stubd.supervision.segments import is_abandoned
 
 _PREFIX = "stubd-mirror-"
+_FOLDER_VARIABLES = {
+    "s3": "TRITON_AWS_MOUNT_DIRECTORY",
+    "gs": "TRITON_GCS_MOUNT_DIRECTORY",
+    "as": "TRITON_AZURE_MOUNT_DIRECTORY",
+}
 
 
 class Mirrors:
@@ -25,11 +30,13 @@ class Mirrors:
         """Adds a folder to `settings.model_repository` for each URL."""
         self._settings = settings
         self._mirrors: dict[Path, Mirror] = {}
-        self._root: tuple[Path, int] | None = None
+        self._roots: dict[Path, tuple[Path, int]] = {}  # each with its lock, by its parent
         if buckets := list(map(Bucket, dict.fromkeys(settings.cloud_repository))):
-            root, _ = self._root = _make_root()
-            for number, bucket in enumerate(buckets):
-                self._mirrors[root / str(number)] = Mirror(bucket, root / str(number))
+            parents = [_parent_for(bucket.url) for bucket in buckets]
+            self._roots = {parent: _make_root(parent) for parent in set(parents)}
+            for number, (bucket, parent) in enumerate(zip(buckets, parents, strict=True)):
+                folder = self._roots[parent][0] / str(number)
+                self._mirrors[folder] = Mirror(bucket, folder)
             settings.model_repository = [*settings.model_repository, *self._mirrors]
 
     async def refresh(self, *, fetch_all: bool = False) -> None:
@@ -47,9 +54,9 @@ class Mirrors:
     def close(self) -> None:
         for mirror in self._mirrors.values():
             mirror.close()
-        if self._root is not None:
-            shutil.rmtree(self._root[0], ignore_errors=True)
-            os.close(self._root[1])
+        for root, lock in self._roots.values():
+            shutil.rmtree(root, ignore_errors=True)
+            os.close(lock)
 
 
 async def _try_fetch(mirror: Mirror, name: str) -> None:
@@ -60,9 +67,17 @@ async def _try_fetch(mirror: Mirror, name: str) -> None:
         log.error(f"model '{name}': {error.message}")
 
 
-def _make_root() -> tuple[Path, int]:
+def _parent_for(url: str) -> Path:
+    variable = _FOLDER_VARIABLES[url.partition(":")[0]]
+    folder = os.environ.get(variable) or tempfile.gettempdir()
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        raise ServingError(f"{variable} ({folder}) must be a folder that this user can write to")
+    return Path(folder)
+
+
+def _make_root(parent: Path) -> tuple[Path, int]:
     """An owner-only folder, and its lock. One that is not locked was left by a killed server."""
-    for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    for stale in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             descriptor = os.open(stale, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
@@ -70,7 +85,7 @@ def _make_root() -> tuple[Path, int]:
                     shutil.rmtree(stale)
             finally:
                 os.close(descriptor)
-    new = Path(tempfile.mkdtemp()).absolute()
+    new = Path(tempfile.mkdtemp(dir=parent)).absolute()
     lock = os.open(new, os.O_RDONLY)
     fcntl.flock(lock, fcntl.LOCK_EX)  # before it has the name that others look for
     return new.rename(new.with_name(_PREFIX + new.name)), lock

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stubd.errors import ServingError
+from stubd.log import log
 
 CREDENTIALS_VARIABLE = "TRITON_CLOUD_CREDENTIAL_PATH"
+MANAGED_IDENTITY = "managed_identity"  # an option that is not fsspec's: a client id, or None
 
 _HOST = r"[\w.-]+|\[[0-9a-fA-F:]+\]"
 _PATH = r"(?P<path>[\w.-]+(?:/.*)?)"
@@ -31,6 +33,12 @@ _S3_OPTIONS = {
     "session_token": "token",
     "profile": "profile",
 }
+_AZURE_VARIABLES = {
+    "account_str": "AZURE_STORAGE_ACCOUNT",
+    "account_key": "AZURE_STORAGE_KEY",
+    "auth_type": "AZURE_STORAGE_AUTH_TYPE",
+    "client_id": "AZURE_STORAGE_CLIENT_ID",
+}
 
 
 class Location(NamedTuple):
@@ -38,6 +46,7 @@ class Location(NamedTuple):
     extra: str  # ours, which installs it
     path: str  # starts with the bucket
     options: dict[str, Any]
+    fallback: dict[str, Any] | None = None  # the options to try if those list nothing
 
 
 def is_url(repository: object) -> bool:
@@ -63,15 +72,38 @@ def locate(url: str) -> Location:
     if scheme == "gs":
         return Location("gcs", "gcs", path, {"token": credentials} if credentials else {})
     if scheme == "as":
-        key = credentials.get("account_key") or os.environ.get("AZURE_STORAGE_KEY")
-        options = {"account_name": found["account"], "account_key": key, "anon": False}
-        return Location("abfs", "azure", path, options)
+        return Location("abfs", "azure", path, *_azure_options(found["account"], credentials))
     options = {ours: credentials[key] for key, ours in _S3_OPTIONS.items() if credentials.get(key)}
+    is_signed = bool(options)
     if credentials.get("region"):
         options["client_kwargs"] = {"region_name": credentials["region"]}
     if found["endpoint"]:
         options["endpoint_url"] = (found["transport"] or "http://") + found["endpoint"]
-    return Location("s3", "s3", path, options)
+    return Location("s3", "s3", path, options, None if is_signed else options | {"anon": True})
+
+
+def _azure_options(
+    in_url: str, entry: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """`entry` is from the credential file, and takes the place of the variables."""
+    given = entry or {key: os.environ.get(name) for key, name in _AZURE_VARIABLES.items()}
+    account = {"account_name": given.get("account_str") or in_url}
+    if account["account_name"] != in_url:
+        log.warning(f"using the Azure account '{account['account_name']}' for as://{in_url}")
+    signed = account | {"anon": False}
+    match given.get("auth_type") or "key":
+        case "managed_identity":
+            return signed | {MANAGED_IDENTITY: given.get("client_id") or None}, None
+        case "default":
+            return signed, None
+        case "key":
+            if key := given.get("account_key") or os.environ.get("AZURE_STORAGE_KEY"):
+                return signed | {"account_key": key}, None
+            return account | {"anon": True}, signed
+    raise ServingError(
+        f"AZURE_STORAGE_AUTH_TYPE, or auth_type in {CREDENTIALS_VARIABLE}, must be key, "
+        f"managed_identity or default, not '{given['auth_type']}'"
+    )
 
 
 def _credentials(scheme: str, url: str) -> Any:

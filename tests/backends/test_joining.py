@@ -10,9 +10,11 @@ class Recorder(FrameworkModel):
     def __init__(self, function, **config):
         self.function, self.calls = function, []
         config = {"max_batch_size": 8, "input": [], "batch_input": []} | config
-        self.initialize({"model_config": json.dumps(config), "model_instance_kind": "CPU"})
+        config |= {"parameters": {}, "optimization": {}}
+        place = {"model_instance_kind": "CPU", "model_instance_device_id": "0"}
+        self.initialize({"model_config": json.dumps(config), **place})
 
-    def load(self, config, gpu):
+    def load(self, options, kind, device_id):
         return None
 
     def run(self, inputs, outputs):

@@ -104,7 +104,7 @@ class Options:
 
 
 def backend_config() -> dict[str, str]:
-    settings: dict[str, str] = json.loads(os.environ["STUB_BACKEND_CONFIG"])
+    settings: dict[str, str] = json.loads(os.environ.get("STUB_BACKEND_CONFIG", "{}"))
     return settings
 
 

@@ -2,15 +2,17 @@
 
 import http.client
 import select
+import socket
 import time
 
 import psutil
 import pytest
 
+from tests.support.http2 import DATA, END_HEADERS, END_STREAM, HEADERS, WINDOW_UPDATE, Peer, frame
 from tests.support.models import model
 from tests.support.tls import Tls
 from tests.support.waiting import wait_until
-from tests.support.wire import connect, document, http_request
+from tests.support.wire import connect, document, framed, http_request, infer_message
 
 SIZE = 16 << 20
 LARGE = model(f"""
@@ -76,8 +78,9 @@ def test_a_slow_models_last_answer_on_a_connection_is_read_whole(start):
 def test_bytes_that_follow_the_last_request_do_not_reset_its_answer(start):
     _, client = start()
     with client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 << 10)
         response = ask(client, "Connection: close")
-        size = len(response.read(SIZE - (1 << 20)))
+        size = len(response.read(SIZE - (1 << 19)))
         time.sleep(0.2)  # the kernel takes the rest
         client.sendall(b"\r\n")
         assert size + read_slowly(response, 1) > SIZE
@@ -89,6 +92,25 @@ def test_a_download_outlasts_sigterm(start):
         response = ask(client)
         server.process.terminate()
         assert read_slowly(response, 3.5) > SIZE
+    assert server.process.wait(20) == 0
+
+
+def test_a_grpc_download_outlasts_sigterm(serve):
+    server, size = serve({"large": LARGE}), 0
+    with Peer(server, window=2 * SIZE) as peer:
+        more = frame(WINDOW_UPDATE, 0, 0, (SIZE // 64).to_bytes(4, "big"))
+        message = framed(infer_message(b"\0", model="large"))
+        peer.send(
+            frame(HEADERS, END_HEADERS, 1, peer.block()) + frame(DATA, END_STREAM, 1, message)
+        )
+        peer.next(HEADERS)
+        server.process.terminate()
+        for step in range(1, 65):
+            peer.send(more)
+            while size < step * SIZE // 64:
+                size += len(peer.next(DATA)[3])
+            time.sleep(3 / 64)
+        assert peer.next(HEADERS)[3]["grpc-status"] == "0"
     assert server.process.wait(20) == 0
 
 

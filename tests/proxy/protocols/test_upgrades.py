@@ -8,8 +8,10 @@ import threading
 from contextlib import ExitStack, closing
 
 import psutil
+import pytest
 import requests
 
+from stubd.protocols import sockets
 from tests.support.faults import in_background
 from tests.support.models import model
 from tests.support.waiting import wait_until
@@ -34,8 +36,8 @@ def ports_of(server, *names):
 
 
 def listening_ports(server):
-    sockets = psutil.Process(server.pid).net_connections()
-    return {each.laddr.port for each in sockets if each.status == "LISTEN"}
+    found = psutil.Process(server.pid).net_connections()
+    return {each.laddr.port for each in found if each.status == "LISTEN"}
 
 
 def test_a_shared_port_is_joined_only_once_the_models_have_loaded(serve):
@@ -94,6 +96,20 @@ def test_connections_that_the_kernel_had_queued_are_served(serve):
         finally:
             server.process.send_signal(signal.SIGCONT)
         assert [client.reply().data for client in clients] == [[1]] * 50
+
+
+def test_a_socket_that_is_being_given_up_takes_no_new_client(monkeypatch, tmp_path):
+    monkeypatch.setattr(sockets, "_MIGRATION", tmp_path / "absent")
+    with sockets.bind_port("127.0.0.1", 0, shared=True) as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()) as earlier:
+            sockets.stop_handshakes(listener)
+            with pytest.raises(TimeoutError):
+                socket.create_connection(listener.getsockname(), timeout=0.2)
+            earlier.sendall(b"x")
+            [accepted] = sockets.waiting_clients(listener, 10)
+            with accepted:
+                assert accepted.recv(1) == b"x"
 
 
 def test_an_idle_connection_is_served_once_more_and_told_to_close(serve):

@@ -33,6 +33,9 @@ class Connection(asyncio.BufferedProtocol):
 
     # For each protocol to define.
 
+    def get_buffer(self, sizehint: int) -> memoryview:
+        raise NotImplementedError
+
     def is_busy(self) -> bool:
         """Whether any part of a request has been read and not yet answered."""
         raise NotImplementedError

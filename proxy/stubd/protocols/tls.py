@@ -18,6 +18,7 @@ from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
 from stubd.settings import Settings
 
+_RECORD_BYTES = 16 << 10  # OpenSSL takes one record whole or not at all
 _STEP_BYTES = 256 << 10
 
 Bytes = bytes | bytearray | memoryview
@@ -55,13 +56,14 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         self._connection = connect()
         self._frontend = self._connection.frontend
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._tls: Any = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._queue: deque[Bytes] = deque()  # not yet encrypted
         self._queued = 0
         self._is_established = self._is_reading_paused = False
         self._is_socket_full = self._is_writing_paused = False
         self._ending: Callable[[], None] | None = None  # to follow the queue
         self._has_ended = False
+        self._is_clear = False  # nothing keeps a write from going out at once
 
     # From the socket.
 
@@ -118,7 +120,14 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._frontend.services.loop.call_soon(self._receive)
 
     def write(self, data: Bytes) -> None:
-        self.writelines((data,))
+        if self._is_clear and 0 < len(data) <= _RECORD_BYTES:  # it need not be queued
+            try:
+                self._tls.write(data)
+                self._socket.write(self._outgoing.read())
+            except ssl.SSLError:
+                self.abort()
+        else:
+            self.writelines((data,))
 
     def writelines(self, list_of_data: Iterable[Bytes]) -> None:
         if self._ending is None and not self._has_ended:
@@ -164,15 +173,17 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._socket.close()
         except Exception as error:
             self._connection.break_off(error)
-        self._flush()
+        if self._outgoing.pending:
+            self._flush()
 
     def _decrypt(self) -> bool:
         """Fills one of the connection's buffers. Says whether there may be more."""
-        buffer, filled, count = memoryview(self._connection.get_buffer(-1)), 0, -1
+        tls, buffer, filled, count = self._tls, self._connection.get_buffer(-1), 0, -1
+        room = len(buffer)
         # Asking what is pending costs less than the exception of a read that finds nothing.
         try:
-            while count and filled < len(buffer) and self._has_input():
-                count = cast(int, self._tls.read(len(buffer) - filled, cast(Any, buffer[filled:])))
+            while count and filled < room and (self._incoming.pending or tls.pending()):
+                count = tls.read(room - filled, buffer[filled:] if filled else buffer)
                 filled += count
         except ssl.SSLWantReadError:
             pass
@@ -180,10 +191,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._connection.buffer_updated(filled)
         if not count:
             self.close()  # the client has sent close_notify
-        return count != 0 and filled == len(buffer)
-
-    def _has_input(self) -> bool:
-        return bool(self._incoming.pending or self._tls.pending())
+        return count != 0 and filled == room
 
     def _send(self) -> None:
         if self._has_ended or not self._is_established:
@@ -223,6 +231,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
 
     def _update_pause(self) -> None:
         must_pause = self._is_socket_full or bool(self._queue)
+        self._is_clear = self._is_established and not (must_pause or self._has_ended)
         if must_pause != self._is_writing_paused:
             self._is_writing_paused = must_pause
             if must_pause:
@@ -231,6 +240,6 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
                 self._connection.resume_writing()
 
     def _drop_queue(self) -> None:
-        self._has_ended = True
+        self._has_ended, self._is_clear = True, False
         self._queue.clear()
         self._queued = 0

@@ -26,7 +26,7 @@ class Compressor:
         self,
         budget: Budget,
         level: int,
-        send: Callable[[list[Bytes], int], None],
+        send: Callable[[list[Bytes]], None],
         on_done: Callable[[Headers | None, Exception | None], None],
     ) -> None:
         self.backlog = 0
@@ -58,7 +58,7 @@ class Compressor:
                     batch.append(parts)
                     size += weight
                 for message in await asyncio.to_thread(_compress, batch, self._level):
-                    self._send([message], len(message))
+                    self._send([message])
                 self._count(-size)
         except Exception as error:
             failure = error

@@ -1,4 +1,4 @@
-"""One HTTP/2 connection: frames in, to the calls that they belong to, and frames out."""
+"""One HTTP/2 connection: the opening and ending of its streams, and its writes."""
 
 from __future__ import annotations
 
@@ -8,18 +8,12 @@ from functools import partial
 
 from stubd.errors import ServingError
 from stubd.faults import as_serving_error
-from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.farewell import Farewell
 from stubd.protocols.grpc.frames import (
-    DATA,
     END_HEADERS,
     END_STREAM,
-    HEADER,
-    HEADERS,
-    LOW_31_BITS,
-    PADDED,
     U32,
     WINDOW_UPDATE,
     Http2Error,
@@ -28,7 +22,8 @@ from stubd.protocols.grpc.frames import (
 from stubd.protocols.grpc.header_blocks import MAX_HEADER_BYTES, BlockDecoder, Headers
 from stubd.protocols.grpc.methods import Metadata
 from stubd.protocols.grpc.outflow import Outflow, Stream
-from stubd.protocols.grpc.rpc import STEP_BYTES, Bytes
+from stubd.protocols.grpc.reading import MOST_UNREAD_REPLIES, WINDOW_BYTES, FrameReader
+from stubd.protocols.grpc.rpc import Bytes
 from stubd.tasks import once_a_turn
 from stubd_shm.messages import INLINE_BYTES
 
@@ -36,46 +31,28 @@ MAX_STREAMS = 10_000
 _FREE_STREAMS = 100  # of a connection; any more count against the bytes in flight
 _STREAM_BYTES = INLINE_BYTES + (2 << 10)  # the buffer for a small message, and its objects
 _FIELD_BYTES = 128
-_WINDOW_BYTES = 1 << 30  # what is in flight is limited by the frontend, not by flow control
-_HALF_WINDOW_BYTES = _WINDOW_BYTES // 2
-_HEADER_BYTES = HEADER.size
-_LAST_IN_STEP = STEP_BYTES - _HEADER_BYTES
-_WHOLE_WINDOW_UPDATE = U32.size << 8 | WINDOW_UPDATE  # its length and type
-_MOST_UNREAD_REPLIES = 20_000  # frames queued for a peer that asks and asks but does not read
-_DIRECT_BYTES = 32 << 10  # at least this much of a frame is read straight into its message
 _JOINED_BYTES = 64 << 10
 
 _SETTINGS = {
     frames.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
-    frames.INITIAL_WINDOW_SIZE: _WINDOW_BYTES,
+    frames.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
     frames.MAX_FRAME_SIZE: frames.LARGEST_FRAME_LIMIT,
     frames.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
 }
 _GREETING = frame(
     frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*each) for each in _SETTINGS.items())
-) + frame(WINDOW_UPDATE, 0, 0, U32.pack(_WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
+) + frame(WINDOW_UPDATE, 0, 0, U32.pack(WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
 
 
-class GrpcConnection(Connection):
+class GrpcConnection(FrameReader):
     def __init__(self, frontend: Frontend) -> None:
-        # For the life of the connection.
         super().__init__(frontend)
         # All the answers of one turn of the loop leave in one write.
         self._flush_soon = once_a_turn(frontend.services.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
         self._outflow = Outflow(frontend, self._on_ended)
-        self._streams: dict[int, Stream] = {}
         self._farewell = Farewell(self)
-        self._last_stream = self._received = 0
-        self._awaits_preface = True
         self._last_served: int | None = None  # the stream that the final GOAWAY named
-
-        # For a frame that has come only in part.
-        self._unparsed = b""
-        self._data_stream: Stream | None = None  # None while the payload is to be dropped
-        self._data_left = self._padding_left = self._data_flags = 0
-        self._is_direct = False
-        self._open_headers: tuple[int, int, bytes] | None = None  # stream, flags, block so far
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.reply(_GREETING)
@@ -120,7 +97,7 @@ class GrpcConnection(Connection):
 
     def _say_goodbye(self) -> None:
         self.take_no_more_calls()
-        self._write_ready()
+        self._flush()
 
     def _look_at_requests(self) -> None:
         is_waiting = self._awaits_preface or self._is_midway()
@@ -132,145 +109,7 @@ class GrpcConnection(Connection):
                 self._streams.values(), lambda stream: stream.rpc.look(is_blocked)
             )
 
-    def _is_midway(self) -> bool:
-        return bool(self._unparsed or self._data_left or self._open_headers)
-
-    # Reading.
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        stream = self._data_stream
-        if self._data_left >= _DIRECT_BYTES and stream and (gap := stream.rpc.gap()):
-            self._is_direct = True
-            return gap[: self._data_left]
-        self._is_direct = False
-        return self.frontend.read_buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self._quiet_seconds = 0
-        try:
-            if self._is_direct and self._data_stream is not None:
-                self._data_stream.rpc.fill_gap(nbytes)
-                self._data_left -= nbytes
-                self._read_data(b"", 0)
-            elif not self._is_direct and not self._is_over:
-                self._read(self._unparsed + self.frontend.read_buffer[:nbytes])
-        except Exception as error:
-            self._on_fault(error)
-
-    def _read_on(self) -> None:
-        if not self._is_over:
-            self._quiet_seconds = 0
-            try:
-                if self._read(self._unparsed):
-                    self.transport.resume_reading()
-            except Exception as error:
-                self._on_fault(error)
-
-    def _read(self, data: bytes) -> bool:
-        """Says whether the turn was long enough for all that has come."""
-        position, end, is_done = 0, len(data), True
-        if self._awaits_preface:
-            if not data.startswith(frames.PREFACE[:end]):
-                raise Http2Error("this port speaks gRPC, over HTTP/2")
-            self._awaits_preface = end < len(frames.PREFACE)
-            if self._awaits_preface:
-                self._unparsed = data
-                return True
-            position = len(frames.PREFACE)
-        while (reached := self._read_frames(data, position)) > position:
-            position = reached
-            if position == end or self._is_over:
-                break
-            if not self.frontend.turns.has_time():
-                self.transport.pause_reading()
-                self.frontend.turns.defer(self._read_on)
-                is_done = False
-                break
-        self._unparsed = data[position:]
-        if len(self._outflow.ready) > _MOST_UNREAD_REPLIES:
-            self._flush()  # one turn of the loop may read megabytes of pings
-        return is_done
-
-    def _read_frames(self, data: bytes, position: int) -> int:
-        """Reads one step's worth, and gives the position that it has reached."""
-        if self._data_left or self._padding_left:
-            return self._read_data(data, position)
-        end = len(data)
-        last = end - _HEADER_BYTES if end - position < STEP_BYTES else position + _LAST_IN_STEP
-        while position <= last:
-            word, flags, stream_id = HEADER.unpack_from(data, position)
-            kind, length, start = word & 0xFF, word >> 8, position + _HEADER_BYTES
-            stream_id &= LOW_31_BITS
-            if self._open_headers is not None and kind != frames.CONTINUATION:
-                raise Http2Error("a header block was interrupted")
-            if word == _WHOLE_WINDOW_UPDATE and start + length <= end:  # grpcio sends two a call
-                position = start + length
-                self._widen(stream_id, U32.unpack_from(data, start)[0] & LOW_31_BITS)
-            elif kind == DATA:
-                if flags & PADDED and start == end and length:
-                    break  # for the byte that says how much is padding
-                position = self._on_data(stream_id, flags, length, data, start)
-                if self._data_left:
-                    break
-            elif length > MAX_HEADER_BYTES:
-                raise Http2Error(f"a frame of {length} bytes is too long", frames.FRAME_SIZE_ERROR)
-            elif start + length > end:
-                break
-            else:
-                position = start + length
-                if kind == HEADERS:
-                    self._on_headers(stream_id, flags, data[start:position])
-                else:
-                    self._on_control(kind, flags, stream_id, data[start:position])
-        return position
-
-    def _on_data(self, stream_id: int, flags: int, length: int, data: bytes, start: int) -> int:
-        stream = self._streams.get(stream_id)
-        if stream is None:
-            if not 0 < stream_id <= self._last_stream:
-                raise Http2Error(f"DATA on stream {stream_id}, which was never opened")
-        elif stream.is_half_closed:
-            self._reset(stream, frames.STREAM_CLOSED)
-            stream = None
-        elif not flags & END_STREAM:
-            stream.received = self._give_back(stream_id, stream.received + length)
-        self._received = self._give_back(0, self._received + length)
-        if flags & PADDED:
-            if not length or data[start] >= length:
-                raise Http2Error("a DATA frame is shorter than its padding")
-            self._padding_left = data[start]
-            start, length = start + 1, length - 1 - data[start]
-        elif stream is not None and length <= STEP_BYTES and (end := start + length) <= len(data):
-            stream.is_half_closed = ends = flags & END_STREAM != 0
-            return stream.rpc.receive(data, start, end, ends)
-        self._data_stream, self._data_left, self._data_flags = stream, length, flags
-        return self._read_data(data, start)
-
-    def _give_back(self, stream_id: int, received: int) -> int:
-        """Widens a window that is half used. Says how much of it stays used."""
-        if received < _HALF_WINDOW_BYTES:
-            return received
-        self.reply(frame(WINDOW_UPDATE, 0, stream_id, U32.pack(received)))
-        return 0
-
-    def _read_data(self, data: bytes, start: int) -> int:
-        """Hands on as much of a DATA frame as has come, or as its call takes in one step."""
-        position = min(start + self._data_left, len(data))
-        if (stream := self._data_stream) is not None:
-            is_last = position == start + self._data_left and self._data_flags & END_STREAM != 0
-            stream.is_half_closed = is_last  # a call that ends within `receive` needs no reset
-            position = stream.rpc.receive(data, start, position, is_last)
-        self._data_left -= position - start
-        if self._data_left:
-            if stream is not None:
-                stream.is_half_closed = False
-            return position
-        self._data_stream = None
-        if self._padding_left:
-            skipped = min(self._padding_left, len(data) - position)
-            self._padding_left -= skipped
-            position += skipped
-        return position
+    # Frames other than DATA.
 
     def _on_headers(self, stream_id: int, flags: int, block: bytes) -> None:
         if flags != END_HEADERS:
@@ -392,8 +231,10 @@ class GrpcConnection(Connection):
             self.frontend.budget.used -= stream.charged
         stream.rpc.close()
         if not self._streams and not self._is_over:
-            self._idle[self] = None
-            self._idle.move_to_end(self)
+            try:
+                self._idle.move_to_end(self)
+            except KeyError:
+                self._idle[self] = None
             if self._last_served is not None:
                 self._flush_soon()
 
@@ -416,8 +257,8 @@ class GrpcConnection(Connection):
     def _go_away(self, error: Http2Error) -> None:
         last = self._last_stream if self._last_served is None else self._last_served
         self.reply(frames.go_away(last, error.code, str(error)))
+        self._flush()
         if not self._is_over:
-            self._write_ready()
             self._close_when_sent()
         self._forget_all()
 
@@ -430,26 +271,24 @@ class GrpcConnection(Connection):
     def _flush(self) -> None:
         outflow = self._outflow
         if self._is_over or outflow.is_blocked:
-            if len(outflow.ready) > _MOST_UNREAD_REPLIES:
+            if len(outflow.ready) > MOST_UNREAD_REPLIES:
                 self.abort()
             return
         try:
             if outflow.waiting:
                 outflow.advance()
-            if self._write_ready() and outflow.waiting:
+            ready, size = outflow.ready, outflow.ready_data
+            outflow.ready, outflow.ready_data = [], 0
+            # The transport keeps each part, and with it a tensor's block, until it has been sent.
+            if size <= _JOINED_BYTES:
+                self.transport.write(joined := b"".join(ready))
+                self._written += len(joined)
+            else:
+                self.transport.writelines(ready)
+                self._written += sum(map(len, ready))
+            if size and outflow.waiting:
                 self._flush_soon()
             elif self._last_served is not None and not self._streams:
                 self._close_when_sent()
         except Exception as error:
             self.break_off(error)
-
-    def _write_ready(self) -> int:
-        """Gives the bytes of DATA that it wrote."""
-        outflow = self._outflow
-        ready, size = outflow.ready, outflow.ready_data
-        outflow.ready, outflow.ready_data = [], 0
-        # The transport keeps each part, and with it a tensor's block, until it has been sent.
-        parts = [b"".join(ready)] if size <= _JOINED_BYTES else ready
-        self._written += sum(map(len, parts))
-        self.transport.writelines(parts)
-        return size

@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import struct
 from collections import deque
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
@@ -268,9 +269,9 @@ class Rpc:
 
     # Writing.
 
-    def send(self, parts: list[Bytes], *, last: bool = False) -> None:
+    def send(self, parts: list[Bytes], *, last: bool = False, is_compressed: bool = False) -> None:
         """Sends one message, given in parts so that a tensor need not be copied into it."""
-        if self.is_finished:
+        if self.is_finished and not is_compressed:  # one that is compressed was sent in time
             return None
         level, size = self.metadata.compression_level, 0
         for part in parts:
@@ -278,12 +279,8 @@ class Rpc:
         if size > MAX_MESSAGE_BYTES:
             message = f"a response of {size} bytes is over gRPC's limit of 2 GiB"
             return self.fail(ServingError(message, Code.TOO_LARGE))
-        if level:
-            return self._send_compressed(parts, size, last)
-        return self._send(parts, size, last)
-
-    def _send(self, parts: list[Bytes], size: int, last: bool = False) -> None:
-        level = self.metadata.compression_level
+        if level and not is_compressed:
+            return self._compress(parts, size, last)
         parts.insert(0, _PREFIX.pack(level, size))
         size += _PREFIX_BYTES
         joined = [b"".join(parts)] if size <= _JOINED_BYTES else parts
@@ -292,15 +289,15 @@ class Rpc:
         self._written += size
         if last:
             self._end()
-        self.connection.send(self.stream, headers, joined, size, _OK if last else None)
+        return self.connection.send(self.stream, headers, joined, size, _OK if last else None)
 
-    def _send_compressed(self, parts: list[Bytes], size: int, last: bool) -> None:
+    def _compress(self, parts: list[Bytes], size: int, last: bool) -> None:
         frontend, level = self.connection.frontend, self.metadata.compression_level
         if self._compressor is None:
             if size <= _QUICK_BYTES and frontend.turns.has_time():
-                message = deflate(parts, b"gzip", level)
-                return self._send([message], len(message), last)
-            self._compressor = Compressor(frontend.budget, level, self._send, self._on_compressed)
+                return self.send([deflate(parts, b"gzip", level)], last=last, is_compressed=True)
+            send = partial(self.send, is_compressed=True)
+            self._compressor = Compressor(frontend.budget, level, send, self._on_compressed)
         self._compressor.add(parts, size)
         return self.finish() if last else None
 

@@ -66,7 +66,8 @@ class HttpConnection(Connection):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._drop_input()
-        self._refund()
+        self._budget.used -= self._charged
+        self._charged = 0
         if self.request is not None:
             self.request.cancel()
 
@@ -165,6 +166,7 @@ class HttpConnection(Connection):
             return position
         self._drop_partial_request()
         head.interpret()
+        head.overhead = head.size + REQUEST_OVERHEAD_BYTES
         self._head = head
         self._check_size(head.length)
         head.forwarded = forwarded(head.fields, self.frontend.settings.http_header_forward_pattern)
@@ -183,7 +185,7 @@ class HttpConnection(Connection):
         length, end = head.length, position + head.length
         if length <= INLINE_BYTES and not head.is_chunked:
             if end <= len(data):
-                self._dispatch(head, data[position:end], length)
+                self.attempt(head.handler, head, data[position:end], length + head.overhead)
                 return end
             if position == len(data) and not head.expects_continue:
                 self._awaits_body = True  # many clients send it apart, and it then comes whole
@@ -215,7 +217,7 @@ class HttpConnection(Connection):
         self._filled += size
         if self._filled == len(body):
             self._body = None
-            self._dispatch(head, body, 0)
+            self.attempt(head.handler, head, body, head.overhead)
 
     def _read_chunks(self, parser: ChunkParser, data: bytes, start: int) -> int:
         position = parser.feed(data, start)
@@ -223,9 +225,9 @@ class HttpConnection(Connection):
         self._check_size(len(parser.body))
         if parser.size - parser.size_at_last_data > MAX_HEAD_BYTES:
             raise HttpError(f"a chunk's header or the trailers exceed {MAX_HEAD_BYTES} bytes", 431)
-        if parser.is_complete and self._head is not None:
+        if parser.is_complete and (head := self._head) is not None:
             self._drop_partial_request()
-            self._dispatch(self._head, memoryview(parser.body), 0)
+            self.attempt(head.handler, head, memoryview(parser.body), head.overhead)
         return position
 
     def _drop_partial_request(self) -> None:
@@ -274,16 +276,14 @@ class HttpConnection(Connection):
 
     # Handling.
 
-    def _dispatch(self, head: Head, body: Body, uncounted: int) -> None:
-        """It counts unchecked, so that a probe gets through. `model_to_run` checks the sum."""
-        size = uncounted + head.size + REQUEST_OVERHEAD_BYTES
-        self._budget.used += size
-        self._charged += size
-        self.attempt(head.handler, head, body)
+    def attempt(self, handler: Handler, head: Head, body: Body, uncounted: int = 0) -> None:
+        """Runs a handler, and answers for it if it raises.
 
-    def attempt(self, handler: Handler, head: Head, body: Body) -> None:
-        """Runs a handler, and answers for it if it raises."""
+        `uncounted` bytes count unchecked, so that a probe gets through. `model_to_run` checks.
+        """
         self._is_busy = True
+        self._budget.used += uncounted
+        self._charged += uncounted
         try:
             if not self.is_lost:
                 handler(self, head, body)
@@ -299,10 +299,6 @@ class HttpConnection(Connection):
         if not self.is_lost:  # or nobody would give it back
             self._budget.charge(size)
             self._charged += size
-
-    def _refund(self) -> None:
-        self._budget.used -= self._charged
-        self._charged = 0
 
     # Writing.
 
@@ -389,14 +385,17 @@ class HttpConnection(Connection):
         if self._is_answered:
             return
         self._is_busy = False
-        self._refund()
+        self._budget.used -= self._charged
+        self._charged = 0
         if self._is_closing:
             self._close()
         elif self._unread is not None:
             self._read_on_soon()
         else:
-            self._idle[self] = None
-            self._idle.move_to_end(self)
+            try:
+                self._idle.move_to_end(self)
+            except KeyError:
+                self._idle[self] = None
 
     def _close(self) -> None:
         has_asked = self._head is not None and not self._head.keeps_alive and self._unread is None

@@ -82,6 +82,7 @@ class Head(Parser):
     """All that follows from the head alone. Requests with the same head share one."""
 
     handler: Handler
+    overhead: int  # what a request counts for in the bytes in flight, beside its body
     arguments: dict[str, str]  # from the path
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from stubd.polling import Polling
 from stubd.scheduling.limiter import RateLimiter
 from stubd.settings import Settings
 from stubd.supervision.crashes import Crashes, log_crash
+from stubd.supervision.deadlocks import Deadlocks
 from stubd.supervision.environments import Environments
 from stubd.supervision.forker import Forkers
 from stubd.supervision.memory_guard import MemoryGuard
@@ -45,6 +46,7 @@ class Services:
         self.segments = Segments()
         self.environments = Environments(settings)
         self.forkers = Forkers()
+        self.deadlocks = Deadlocks(self.loop)
         self.crashes = Crashes()
         self.crashes.listeners.append(log_crash)
         self.limiter = RateLimiter(settings.rate_limit_resource)

@@ -55,3 +55,34 @@ async def all_or_nothing(*coroutines: Coroutine[Any, Any, _Result]) -> list[_Res
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
+
+
+class Progress:
+    """Lets coroutines wait for conditions without polling. Call `notify` after each change.
+
+    On a hot path, test `waiters` first: `if progress.waiters: progress.notify()`.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self.notify = once_a_turn(loop, self._wake_waiters)
+        self._loop = loop
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Returns True once the condition is true, or False if `seconds` pass first."""
+        deadline = None if seconds is None else self._loop.time() + seconds
+        while not condition():
+            if deadline is not None and (seconds := deadline - self._loop.time()) <= 0:
+                return False
+            waiter: asyncio.Future[None] = self._loop.create_future()
+            self.waiters[waiter] = condition
+            try:
+                await asyncio.wait([waiter], timeout=seconds)
+            finally:
+                del self.waiters[waiter]
+        return True
+
+    def _wake_waiters(self) -> None:
+        for waiter, condition in self.waiters.items():
+            if not waiter.done() and condition():
+                waiter.set_result(None)

@@ -14,7 +14,7 @@ The kinds are plain integers because msgpack packs an enum several times slower.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # The outputs that may stay on a GPU: all, or those named.
 DeviceOutputs = Literal[True] | Sequence[str]
@@ -28,10 +28,25 @@ INLINE_BYTES = 16 << 10
 RESPONSE_OVERHEAD_BYTES = 128
 # A model that keeps up with a stream of another model says so only once in this many bytes.
 REPORT_CONSUMED_BYTES = 1 << 20
+# The largest module whose bytes the proxy keeps, and the most for modules not yet imported.
+MOST_PINNED_BYTES = 64 << 20
+# The variable that tells a template what to change before it imports NumPy. Its value is JSON.
+BEFORE_NUMPY = "STUB_BEFORE_NUMPY"
+
+
+class Options(NamedTuple):
+    """How a stub is to run its model."""
+
+    decoupled: bool
+    outputs: Sequence[str] | None  # those that the config declares; None if it declares none
+    overlaps: bool  # calls of an `async def execute` may run at the same time
+    isolates_errors: bool  # the requests of a batch that raised are to run again, each alone
+
 
 # Proxy to stub.
-LOAD = 0  # model file, version folder, model folder, config as JSON if it is to be completed
-INITIALIZE = 1  # initialize's arguments, options
+# model file, version folder, model folder, paths of pinned modules, config as JSON or None
+LOAD = 0
+INITIALIZE = 1  # initialize's arguments, Options
 EXECUTE = 2  # batch key, [(request key, id, tensors, outputs or None, extras, device outputs)]
 FINALIZE = 3
 SEQUENCE_EXPIRED = 4  # correlation id
@@ -43,12 +58,15 @@ ANSWER = 9  # question key, value, error
 CALL_RESPONSE = 10  # call key, tensors or None, error, parameters or None, final
 SET_VERBOSE = 11  # whether verbose log lines are wanted
 CLOSE_ARENA = 12  # number of a GPU arena that the stub has opened, and has no block of
+SEATED = 13  # the batches from here on are clients', and not a warm-up
 
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class
 INITIALIZED = 21
-LOAD_FAILED = 22  # message, traceback
-DONE = 23  # batch key, responses, rescheduled keys, 4 times in ns: taken, called, returned, packed
+LOAD_FAILED = 22  # message, traceback, facts
+# batch key, responses, rescheduled keys, 4 times in ns (taken, called, returned, packed), keys of
+# the requests that are to run again alone
+DONE = 23
 SKIPPED = 24  # key of a batch that the proxy had recalled
 RESPONSE = 25  # the fields of a response
 NEED_CREDIT = 26  # request key

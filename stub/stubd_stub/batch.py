@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -16,9 +18,18 @@ from stubd_stub.responder import Responder, Response, failure
 from stubd_stub.tracebacks import headline, model_traceback
 
 
+class _WrongReturn(TritonModelException):
+    """`execute` returned the wrong thing. The text quotes no request, so any client may read it."""
+
+
+# Clients see an exception's name, and Triton's is this one.
+_WrongReturn.__qualname__ = TritonModelException.__qualname__
+
+
 class Batch:
     __slots__ = (
         "_called_ns",
+        "_isolated",
         "_movable",
         "_requests",
         "_rescheduled",
@@ -40,6 +51,7 @@ class Batch:
         self._requests: list[InferenceRequest] = []
         self._responses: list[Response] = []
         self._rescheduled: list[int] = []
+        self._isolated: Sequence[int] = ()  # the keys of requests to run again, each alone
         self._movable: Movable = {}
 
     def unpack(self, records: tuple[Any, ...]) -> list[InferenceRequest]:
@@ -77,14 +89,31 @@ class Batch:
     def fail(self, error: BaseException) -> None:
         self._returned_ns = monotonic_ns()
         prefix = f"Failed to process the request(s) for model '{self._responder.name}', message: "
-        Logger.log_error(prefix + model_traceback(error))
+        keys = [key for key in self.request_keys if key > 0]  # not the fillers
+        is_shared = len(keys) > 1 and self._responder.has_clients
+        is_shared = is_shared and not isinstance(error, _WrongReturn)
+        if is_shared:
+            # The exception's text may quote one client's data, so the others must not get it.
+            error_id = os.urandom(4).hex()
+            Logger.log_error(f"{prefix}(error {error_id}) {model_traceback(error)}")
+            message = (
+                f"{prefix}{type(error).__name__} in a batch of {len(keys)} requests. Its text is "
+                f"in the server's log, under error {error_id}"
+            )
+        else:
+            Logger.log_error(prefix + model_traceback(error))
+            message = prefix + headline(error)
         self._responder.transfer.device.stop_if_poisoned()
-        message = prefix + headline(error)
         self._rescheduled.clear()
-        ended = {response[0] for response in self._responses}
+        ended, begun = {response[0] for response in self._responses}, set()
         for request in self._requests:
             if request._sender is not None and not request._sender._close():
                 ended.add(request._key)
+            elif request._sender is not None and request._sender._has_sent:
+                begun.add(request._key)
+        if is_shared and self._responder.isolates_errors:
+            self._isolated = [key for key in keys if key not in ended and key not in begun]
+            ended.update(self._isolated)
         self._responses += [failure(key, message) for key in self.request_keys if key not in ended]
 
     def conclude(self) -> Message:
@@ -93,23 +122,23 @@ class Batch:
         if self._movable:
             settle(self._movable)
         times = self.taken_ns, self._called_ns, self._returned_ns, monotonic_ns()
-        return messages.DONE, self.key, self._responses, self._rescheduled, times
+        return messages.DONE, self.key, self._responses, self._rescheduled, times, self._isolated
 
     def _checked(self, returned: object) -> list[InferenceResponse | None]:
         requests = self._requests
         if returned is None:
             return [None] * len(requests)
         if self._responder.decoupled:
-            raise TritonModelException(
+            raise _WrongReturn(
                 f"Python model '{self._responder.name}' is using the decoupled mode and the "
                 "execute function must return None."
             )
         if not isinstance(returned, list):
-            raise TritonModelException(
+            raise _WrongReturn(
                 f"Expected a list in the execute return, found type '{type(returned)}'."
             )
         if len(returned) != len(requests):
-            raise TritonModelException(
+            raise _WrongReturn(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
                 f"objects: execute() was given {len(requests)} and returned {len(returned)}."
             )
@@ -119,12 +148,12 @@ class Batch:
             if response is None:
                 continue
             if request._rescheduled:
-                raise TritonModelException(  # the misspelling is Triton's, and is matched on
+                raise _WrongReturn(  # the misspelling is Triton's, and is matched on
                     "Expected a None object in the execute function return list for reschduled "
                     f"request, found type '{type(response)}'."
                 )
             if not isinstance(response, InferenceResponse):
-                raise TritonModelException(
+                raise _WrongReturn(
                     "Expected an 'InferenceResponse' object in the execute function return list, "
                     f"found type '{type(response)}'."
                 )

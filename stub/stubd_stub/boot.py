@@ -13,8 +13,11 @@ if __name__ == "__main__":
     ]
     sys.path += sys.argv[2:]
 
-    from stubd_stub.main import main
-    from stubd_stub.template import fork_stubs
+    from stubd_stub.before_numpy import changes_applied
+
+    with changes_applied():
+        from stubd_stub.main import main
+        from stubd_stub.template import fork_stubs
 
     if launch := fork_stubs():
         main(launch)

@@ -7,58 +7,56 @@ import importlib.util
 import json
 import os
 import sys
-from importlib import machinery
+from types import ModuleType
 from typing import Any
 
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.model_config import ModelConfig
+from stubd_stub.pinning import SUFFIXES, is_there, spec_for
 
 
 def import_model_class(path: str, version_folder: str, model_folder: str) -> Any:
     """Imports `<version>.model`, so that sibling and relative imports both work."""
-    _notice_edits_under(model_folder)
-    sys.path += dict.fromkeys([version_folder, model_folder, os.path.dirname(path)])
-    name = os.path.splitext(os.path.basename(path))[0]
-    if os.path.dirname(path) == version_folder != model_folder:
-        name = f"{importlib.import_module(os.path.basename(version_folder)).__name__}.{name}"
+    folder, filename = os.path.split(path)
+    if filename.startswith("__init__."):
+        folder, stem = os.path.split(folder)
+    else:
+        stem = filename.partition(".")[0] if path.endswith(".so") else os.path.splitext(filename)[0]
+    sys.path += dict.fromkeys([version_folder, model_folder, folder])
+    name = stem
+    if folder == version_folder != model_folder:
+        name = f"{importlib.import_module(os.path.basename(version_folder)).__name__}.{stem}"
+    for candidate in _candidates(path, os.path.join(folder, stem)):
+        module = _import(name, candidate)
+        if hasattr(module, "TritonPythonModel"):
+            return module.TritonPythonModel
+    shown = os.path.relpath(path, os.path.dirname(model_folder))
+    raise TritonModelException(f"{shown} defines no class named TritonPythonModel")
+
+
+def _candidates(path: str, base: str) -> list[str]:
+    """The file, then its compiled forms. Triton needs a `model.py` beside those, so it is empty."""
+    others = [stem + suffix for stem in (f"{base}/__init__", base) for suffix in SUFFIXES]
+    others = [each for each in others if each != path and is_there(each)]
+    # A folder may have a build for each version of Python, and only this Python knows its own.
+    if path.endswith(".so") and path.removeprefix(base) not in SUFFIXES and others:
+        return others
+    return [path, *others]
+
+
+def _import(name: str, path: str) -> ModuleType:
     module = sys.modules.get(name)  # the version's __init__.py may have imported it
-    if module is None or module.__file__ != path:
-        loader = _EditAwareLoader(name, path)
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(module)
-        package, _, child = name.rpartition(".")
-        if package:  # or dill takes the module for unimportable, and pickles its functions whole
-            setattr(sys.modules[package], child, module)
-    if not hasattr(module, "TritonPythonModel"):
-        shown = os.path.relpath(path, os.path.dirname(model_folder))
-        raise TritonModelException(f"{shown} defines no class named TritonPythonModel")
-    return module.TritonPythonModel
-
-
-class _EditAwareLoader(machinery.SourceFileLoader):
-    """Python matches bytecode to its source by size and whole seconds, which hides a quick edit."""
-
-    def get_data(self, path: str) -> bytes:
-        if path.endswith(".pyc") and os.stat(path).st_mtime_ns <= os.stat(self.path).st_ctime_ns:
-            raise FileNotFoundError(path)
-        return super().get_data(path)
-
-
-def _notice_edits_under(model_folder: str) -> None:
-    def finder_for(path: str) -> machinery.FileFinder:
-        is_models = (path + os.sep).startswith(model_folder + os.sep) and os.path.isdir(path)
-        if not is_models or "site-packages" in path:
-            raise ImportError("left to the usual hooks")
-        return machinery.FileFinder(
-            path,
-            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-            (_EditAwareLoader, machinery.SOURCE_SUFFIXES),
-            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
-        )
-
-    sys.path_hooks.insert(0, finder_for)
+    if module is not None and module.__file__ == path:
+        return module
+    spec = spec_for(name, path)
+    if spec is None or spec.loader is None:
+        raise TritonModelException(f"Python model file not found in '{path}'")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    package, _, child = name.rpartition(".")
+    if package in sys.modules:  # or dill takes it for unimportable, and pickles its functions whole
+        setattr(sys.modules[package], child, module)
+    return module
 
 
 def complete_config(model_class: Any, config_json: str) -> str | None:

@@ -27,7 +27,7 @@ class _Debugger(pdb.Pdb):
 
 
 def _take_orders(command: socket.socket) -> dict[str, Any]:
-    command.connect(os.environ.pop("STUBD_REPLAY_SOCKET"))
+    command.connect(os.environ["STUBD_REPLAY_SOCKET"])
     for number, descriptor in enumerate(socket.recv_fds(command, 1, 3)[1]):
         os.dup2(descriptor, number)
         os.close(descriptor)

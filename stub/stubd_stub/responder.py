@@ -27,16 +27,15 @@ def failure(key: int, message: str) -> Response:
 
 class Responder:
     def __init__(
-        self,
-        connection: Connection,
-        args: dict[str, str],
-        decoupled: bool,
-        outputs: tuple[str, ...] | None,
+        self, connection: Connection, args: dict[str, str], options: messages.Options
     ) -> None:
+        outputs = options.outputs
         self.name = args["model_instance_name"]
         self.model = args["model_name"], int(args["model_version"])
-        self.decoupled = decoupled
+        self.decoupled = options.decoupled
+        self.isolates_errors = options.isolates_errors
         self.outputs = None if outputs is None else frozenset(outputs)  # None: whatever comes
+        self.has_clients = False  # not during a warm-up or a replay
         self.link = connection.link
         self.transfer = connection.transfer
         self.parked: WeakValueDictionary[int, InferenceResponseSender] = WeakValueDictionary()
@@ -45,6 +44,7 @@ class Responder:
         self.link.handlers |= {
             messages.CANCEL: lambda message: context.cancelled.setdefault(message[1], False),
             messages.FORGET: lambda message: context.cancelled.pop(message[1], None),
+            messages.SEATED: lambda _: setattr(self, "has_clients", True),
             messages.CREDIT: lambda message: self._awaiting_credit.discard(message[1]),
         }
 

@@ -20,10 +20,12 @@ from stubd_shm.ring import take_count
 from stubd_stub import coroutines
 from stubd_stub.api.logger import Logger
 from stubd_stub.batch import Batch
+from stubd_stub.before_numpy import changes_noted
 from stubd_stub.connection import Connection
 from stubd_stub.context import context, current_batch
 from stubd_stub.link import Message
 from stubd_stub.loading import complete_config, import_model_class
+from stubd_stub.pinning import pin_modules
 from stubd_stub.process import exit_now
 from stubd_stub.readiness import answer_readiness
 from stubd_stub.responder import Responder
@@ -54,9 +56,44 @@ class Runner:
             context, "verbose", message[1]
         )
 
-    def run(self) -> None:
-        if not self._start():
-            return
+    def load(self) -> bool:
+        """Imports the model and runs `initialize`. Returns False if there is nothing to serve."""
+        _, path, version_folder, model_folder, pinned, config_json = self._next_work()
+        context.model_dir = version_folder
+        self._health.enter(StubState.INITIALIZING, monotonic_ns())
+        model_class = None
+        before_numpy: dict[str, Any] = {}
+        try:
+            pin_modules(model_folder, pinned)
+            with changes_noted(before_numpy):
+                model_class = import_model_class(path, version_folder, model_folder)
+            completed = config_json and complete_config(model_class, config_json)
+            self._link.send((messages.LOADED, completed, _facts(model_class, before_numpy)))
+            message = self._next_work()
+            if message[0] == messages.FINALIZE:
+                return False
+            args, options = message[1], messages.Options(*message[2])
+            self._overlap = options.overlaps
+            self._responder = Responder(self._connection, args, options)
+            self._model = model_class()
+            if hasattr(self._model, "initialize"):
+                self._model.initialize(args)
+        except Exception as error:
+            place = location(error, model_folder)
+            summary = f"{place}: {headline(error)}" if place else headline(error)
+            facts = _facts(model_class, before_numpy)
+            self._link.send((messages.LOAD_FAILED, summary, model_traceback(error), facts))
+            return False
+        return True
+
+    def serve(self) -> None:
+        """Runs `execute` for each batch until the proxy says to stop, and then `finalize`."""
+        if hasattr(self._model, "is_ready"):
+            answer_readiness(self._model.is_ready, self._side_socket, self._link)
+        context.startup_threads = frozenset(threading.enumerate())
+        context.serving = True
+        self._health.enter(StubState.IDLE, monotonic_ns())
+        self._link.send((messages.INITIALIZED,))
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:
@@ -67,34 +104,9 @@ class Runner:
         self._health.enter(StubState.FINALIZING, monotonic_ns())
         self._call_hook("finalize")
 
-    def _start(self) -> bool:
-        _, path, version_folder, model_folder, config_json = self._next_work()
-        context.model_dir = version_folder
-        self._health.enter(StubState.INITIALIZING, monotonic_ns())
-        try:
-            model_class = import_model_class(path, version_folder, model_folder)
-            completed = config_json and complete_config(model_class, config_json)
-            self._link.send((messages.LOADED, completed, _facts(model_class)))
-            message = self._next_work()
-            if message[0] == messages.FINALIZE:
-                return False
-            _, args, decoupled, outputs, self._overlap = message
-            self._responder = Responder(self._connection, args, decoupled, outputs)
-            self._model = model_class()
-            if hasattr(self._model, "initialize"):
-                self._model.initialize(args)
-        except Exception as error:
-            place = location(error, model_folder)
-            summary = f"{place}: {headline(error)}" if place else headline(error)
-            self._link.send((messages.LOAD_FAILED, summary, model_traceback(error)))
-            return False
-        if hasattr(self._model, "is_ready"):
-            answer_readiness(self._model.is_ready, self._side_socket, self._link)
-        context.startup_threads = frozenset(threading.enumerate())
-        context.serving = True
-        self._health.enter(StubState.IDLE, monotonic_ns())
-        self._link.send((messages.INITIALIZED,))
-        return True
+    def run(self) -> None:
+        if self.load():
+            self.serve()
 
     def _next_work(self) -> Message:
         work = self._work
@@ -181,10 +193,11 @@ def _fail(batch: Batch, error: BaseException) -> None:
     batch.fail(error)
 
 
-def _facts(model_class: Any) -> dict[str, object]:
+def _facts(model_class: Any, before_numpy: dict[str, Any]) -> dict[str, object]:
     return {
         "executable": sys.executable,
         "python": platform.python_version(),
+        "before_numpy": before_numpy,
         "numpy": np.__version__,
         "hooks": [name for name in ("is_ready", "sequence_expired") if hasattr(model_class, name)],
     }

@@ -2,6 +2,8 @@
 
 A fresh stub runs the model's code as it is now. Exits 1
 if the stub dies or a request fails, and 0 if all is well.
+Exits 3 if that proves nothing, because the model may have
+changed a large input before it crashed.
 Ctrl-C shows where the model is, and stops.
 
 example:
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from stubd.cli.screen import Screen
     from stubd.diagnostics.batches import Batch
     from stubd.diagnostics.replay import Outcome
+
+_INCONCLUSIVE = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,5 +141,13 @@ def _conclude(screen: Screen, batch: Batch, outcome: Outcome) -> int:
     if any(request.errors for request in outcome.requests):
         screen.line(text("The stub lived, but a request failed.", "bold red"))
         return 1
+    if any(each["as_left"] for each in batch.inputs()):
+        verdict = (
+            "The stub lived, but that proves nothing: the large inputs may not be the ones that it "
+            "crashed on. Have the client send the request again. If the model crashes again, the "
+            "server keeps that request's inputs as they arrived."
+        )
+        screen.line(text(verdict, "bold yellow"), hang=0)
+        return _INCONCLUSIVE
     screen.line(text("The crash did not recur.", "bold green"))
     return 0

@@ -1,8 +1,9 @@
 """Replace a model's stubs, with no failed request.
 
-One at a time, each new stub imports model.py afresh and
-is ready before the old one leaves. If a new one fails,
-the old ones go on serving and the command exits 1.
+The new stubs load the model's files as they are on disk
+now. If the first one cannot start, the old stubs go on
+serving. The command exits 1 then, and also if it had to
+end a sequence that outlasted --exit-timeout-secs.
 
 example:
   stubd restart add_sub
@@ -47,5 +48,5 @@ def run(arguments: argparse.Namespace) -> int:
     if screen.lines:
         screen.show()
     if failure:
-        complain("restart", f"'{name}' keeps its old stubs, as a new one did not start: {failure}")
+        complain("restart", failure)
     return int(bool(failure))

@@ -101,7 +101,8 @@ def _whole_request(request: Request) -> dict[str, Any]:
                 "datatype": datatype,
                 "shape": shape,
                 "bytes": len(data),
-                "as_left": _was_shared(data) or isinstance(data, DeviceData),
+                "as_left": not request.keeps_inputs
+                and (_was_shared(data) or isinstance(data, DeviceData)),
             }
             for name, datatype, shape, data in _inputs(request)
         ],

@@ -11,7 +11,7 @@ from stubd.diagnostics.servers import Server
 from stubd.supervision import segments
 from stubd_shm.health import RECORD_BYTES, HealthRecord, StubState
 
-SERVING_STATES = {"ready", "executing"}
+SERVING_STATES = {"ready", "executing", "cold"}
 FAULTY_STATES = {"restarting", "failed", "unresponsive", "stopped", "dead"}
 
 
@@ -47,7 +47,7 @@ def _is_degraded(model: dict[str, Any]) -> bool:
 def _model_health(server: Server, model: dict[str, Any]) -> dict[str, Any]:
     instances = [_instance_health(server, instance) for instance in model["instances"]]
     states = {instance["state"] for instance in instances}
-    if model["state"] == "ready" and states and states.isdisjoint(SERVING_STATES):
+    if model["state"] == "ready" and states and states.isdisjoint({*SERVING_STATES, "starting"}):
         model = model | {"state": "unavailable", "reason": "none of its stubs is running"}
     return model | {"instances": instances}
 

@@ -41,8 +41,7 @@ from stubd.supervision.stub_model import StubModel
 from stubd.tasks import spawn
 
 _BACKEND = package_folder("stubd_stub") / "replay.py"
-_LOOK_SECONDS = 0.01
-_UNWANTED_PARAMETERS = "SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB"
+_UNWANTED_PARAMETERS = "SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB", "ISOLATE_ERRORS"
 _TIME_LIMITS = "EXECUTE_TIMEOUT_SECONDS", "INITIALIZE_TIMEOUT_SECONDS"
 
 
@@ -218,8 +217,7 @@ class Replay:
             if stub is not None and self._outcome.requests:
                 stub.start(self._outcome.requests)
                 stub.flush()
-                while stub.is_busy:
-                    await asyncio.sleep(_LOOK_SECONDS)
+                await self._model.progress.until(lambda: not stub.is_busy)
         finally:
             await self._model.stop()
 
@@ -228,17 +226,20 @@ class Replay:
     ) -> None:
         """The other end is stubd_stub/replay.py."""
         loop = self._services.loop
-        with (await loop.sock_accept(listener))[0] as connection:
-            for stub in self._model.stubs:
-                announce(stub.process.pid)
-            socket.send_fds(connection, [b"!"], [0, 1, 2])
-            await loop.sock_sendall(connection, json.dumps(self._orders).encode() + b"\n")
-            with suppress(ConnectionError):
-                if await loop.sock_recv(connection, 1):  # the user has left the debugger
-                    self._outcome.interrupted = True
-                    self._stop_restarting()
-                    for stub in self._model.stubs:
-                        stub.discard()
+        is_announced = False
+        while True:  # a model that prepares the process for NumPy is imported by a second stub
+            with (await loop.sock_accept(listener))[0] as connection:
+                for stub in () if is_announced else self._model.stubs:
+                    announce(stub.process.pid)
+                is_announced = True
+                socket.send_fds(connection, [b"!"], [0, 1, 2])
+                await loop.sock_sendall(connection, json.dumps(self._orders).encode() + b"\n")
+                with suppress(ConnectionError):
+                    if await loop.sock_recv(connection, 1):  # the user has left the debugger
+                        self._outcome.interrupted = True
+                        self._stop_restarting()
+                        for stub in self._model.stubs:
+                            stub.discard()
 
     def _interrupt(self, work: asyncio.Task[None]) -> None:
         self._outcome.interrupted = True
@@ -248,8 +249,8 @@ class Replay:
             stub.kill(Cause("time_limit", "was interrupted"))  # which says where it was
 
     def _stop_restarting(self) -> None:
-        for instance in self._model.instances:
-            instance.close()
+        if self._model.instances:
+            self._model.pool.close()
 
     def _on_crash(self, crash: Crash) -> None:
         if crash.model is self._model:

@@ -12,16 +12,15 @@ from stubd.diagnostics import batches, board, control
 from stubd.diagnostics.processes import pid_namespace
 from stubd.diagnostics.recorder import Recorder
 from stubd.diagnostics.snapshot import model_rows, server_stage
-from stubd.ensembles.model import Ensemble
 from stubd.errors import ServingError
 from stubd.log import log
-from stubd.repository.repository import Repository
 from stubd.services import Services
 from stubd.supervision.crashes import Crash
 from stubd.supervision.stub_model import StubModel
 from stubd.tasks import spawn
 
 _BEAT_SECONDS = 0.5
+_MOST_IDS = 20
 _SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the board
 
 
@@ -115,7 +114,7 @@ class Diagnostics:
         return None, batches.encode(self._recorder.batch(crash_id))
 
     async def _restart(self, name: str) -> control.Answer:
-        """Answers with the reason if a new stub did not start. It outlasts the one who asked."""
+        """Answers with what went wrong, if anything. The restart outlasts whoever asked for it."""
         repository = self._services.repository
         if repository.stopping:
             raise ServingError("the server is shutting down")
@@ -126,23 +125,32 @@ class Diagnostics:
             raise ServingError(f"model '{name}' {reason}")
         if name in self._restarts:
             raise ServingError(f"model '{name}' is being restarted already")
-        task = self._restarts[name] = spawn(_roll(name, models, repository))
+        task = self._restarts[name] = spawn(_roll(name, models))
         task.add_done_callback(lambda _: self._restarts.pop(name))
         await asyncio.wait([task])
         return "the server is shutting down" if task.cancelled() else task.result(), ()
 
 
-async def _roll(name: str, models: list[StubModel], repository: Repository) -> str | None:
+async def _roll(name: str, models: list[StubModel]) -> str | None:
+    """Restarts each version in turn. Returns what went wrong, in words for the command."""
     log.info(f"restarting '{name}', as `stubd restart` asks")
-    try:
-        for model in models:
-            await model.restart()
-    except ServingError as error:
-        log.error(f"failed to restart '{name}'; the old stubs go on serving: {error.message}")
-        return error.message
-    finally:
-        # The response cache has the old code's answers, also under any ensemble that ran it.
-        ensembles = [model for model in repository.models() if isinstance(model, Ensemble)]
-        for changed in *models, *ensembles:
-            changed.revision += 1
-    return None
+    ended: list[int | str] = []
+    faults = []
+    for model in models:
+        before = {instance.stub for instance in model.instances}
+        try:
+            ended += await model.restart()
+        except ServingError as error:
+            kept = before & {instance.stub for instance in model.instances} - {None}
+            outcome = "keeps its old stubs, as" if kept else "is short of an instance, as"
+            faults.append(f"'{name}' {outcome} a new one did not start: {error.message}")
+            break
+    if ended:
+        ids = ", ".join(map(repr, ended[:_MOST_IDS])) + (", ..." if len(ended) > _MOST_IDS else "")
+        faults.append(
+            f"the restart of '{name}' ended {len(ended)} sequence(s) that were still open after "
+            f"--exit-timeout-secs: {ids}"
+        )
+    for fault in faults:
+        log.error(fault)
+    return "; ".join(faults) or None

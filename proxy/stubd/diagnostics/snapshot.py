@@ -8,7 +8,7 @@ from typing import Any
 from stubd.inference.model import Model
 from stubd.repository.entry import UNLOADED, Entry
 from stubd.repository.repository import Repository
-from stubd.supervision.instance import Instance
+from stubd.supervision.instance import Instance, State
 from stubd.supervision.stub import Stub
 from stubd.supervision.stub_model import StubModel
 
@@ -27,7 +27,9 @@ def _entry_rows(entry: Entry) -> Iterator[Row]:
     for model in entry.models.values():
         problem = model.problem()
         stale = entry.error and f"the last load failed, so older code is serving: {entry.error}"
-        yield _model_row(model, "unavailable" if problem else "ready", problem or stale)
+        yield _model_row(
+            model, "unavailable" if problem else "ready", problem or stale or model.notice
+        )
     for model in entry.arriving:
         yield _model_row(model, "loading", None)
     for model in entry.leaving:
@@ -71,12 +73,9 @@ def _instance_rows(model: StubModel) -> Iterator[Row]:
 
 
 def _instance_row(instance: Instance, stub: Stub | None) -> Row:
-    if instance.stub is None:
-        state = "failed" if instance.failure else "restarting"
-    elif not instance.stub.responsive:
-        state = "unresponsive"
-    else:
-        state = "spare" if instance.is_spare else "ready" if instance.seat else "passive"
+    state = instance.state.value
+    if instance.state is State.READY and not instance.serves:
+        state = "spare" if instance.is_spare else "passive"
     placement, crash = instance.placement, instance.last_crash
     place = {"model_instance_kind": placement.kind, "model_instance_device_id": placement.device_id}
     return _stub_row(instance.name, stub, state, place) | {

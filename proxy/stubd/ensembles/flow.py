@@ -57,6 +57,11 @@ class Flow:
         """Only streams give responses before the end."""
         return not self._running or bool(self.buffered)
 
+    def held_bytes(self) -> int:
+        """Of the tensors that wait for a step, and of the streamed responses still in the works."""
+        waiting = sum(len(tensor[3]) for tensor in self._root.values.values() if tensor)
+        return waiting + sum(self.buffered.values())
+
     def begin(self, inputs: Iterable[Tensor], declared: Iterable[str]) -> list[Work]:
         self._root.values = values = dict.fromkeys(declared)
         for tensor in inputs:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections.abc import Container, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from stubd.ensembles.checks import check_steps
 from stubd.ensembles.flow import Flow, Frame, Work
+from stubd.ensembles.gate import Gate
 from stubd.ensembles.graph import Graph, Plan, Step, written_steps
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.gpu.data import DeviceData
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.model import Model
 from stubd.inference.request import (
     SEQUENCE_END,
@@ -43,6 +46,9 @@ class Ensemble(Model):
         self.configure(config)
         self.steps = written_steps(config)
         self.runs: set[Run] = set()
+        limit = getattr(config.ensemble_scheduling, "max_inflight_requests", 0)  # a newer field
+        self.gates = [Gate(limit) for _ in self.steps] if limit else None  # by step
+        self._own_labels = self.labels
         self._members: list[tuple[Model, int]] = []
         self._mismatch: str | None = None
 
@@ -65,6 +71,12 @@ class Ensemble(Model):
             self._mismatch = f"in ensemble '{self.name}', {error.message}"
             raise ServingError(self._mismatch) from None
         self._plan, self._mismatch = plan, None
+        self.labels = {
+            tensor: model.labels[name]
+            for step, model in models.items()
+            for name, tensor in step.outputs.items()
+            if name in model.labels and tensor in self.signature.outputs
+        } | self._own_labels
         members = [(model, model.revision) for model in models.values()]
         if members != self._members:  # the model of some step, however deep, was replaced
             self._members = members
@@ -104,7 +116,7 @@ class Ensemble(Model):
 
 
 class _StepRequest(Request):
-    __slots__ = ("frame", "run", "step")
+    __slots__ = ("frame", "run", "size", "step")
     is_step = True
 
     def __init__(self, run: Run, frame: Frame, step: Step) -> None:
@@ -117,19 +129,23 @@ class _StepRequest(Request):
         self.run = run
         self.frame = frame
         self.step = step
+        self.size = 0  # of its inputs
 
     def deliver(self, response: Response) -> None:
         self.run.on_response(self, response)
 
     def backlog(self) -> int:
         whole = self.run.request
-        return whole.backlog() + whole.held_bytes + self.run.flow.buffered.get(self.step.index, 0)
+        return whole.backlog() + whole.held_bytes
+
+    def is_throttled(self) -> bool:
+        return self.run.is_behind(self.step) or self.run.request.is_throttled()
 
 
 class Run:
     """One request to an ensemble."""
 
-    __slots__ = ("_ensemble", "_plan", "_steps", "flow", "gpu", "request")
+    __slots__ = ("_charged", "_ensemble", "_held", "_plan", "_steps", "flow", "gpu", "request")
 
     def __init__(self, ensemble: Ensemble, request: Request, plan: Plan) -> None:
         self._ensemble = ensemble
@@ -141,11 +157,18 @@ class Run:
         request.holder = self
         ensemble.runs.add(self)
         inputs, request.inputs = request.inputs, ()
+        # The bytes in running steps, less the request's own, which its sender has counted.
+        self._held = self._charged = 0
+        for tensor in inputs:
+            self._held -= len(tensor[3])
         self._go_on(self.flow.begin(inputs, ensemble.signature.inputs))
 
     def on_response(self, step: _StepRequest, response: Response) -> None:
         if response.final:
             self._steps.pop(step, None)
+            self._held -= step.size
+            if gates := self._ensemble.gates:
+                gates[step.step.index].leave(step)
         if self.request.ended:
             return
         if error := response.error:
@@ -153,15 +176,49 @@ class Run:
             self._ensemble.statistics.failures["OTHER"] += 1
             message = f"in ensemble '{self._ensemble.name}', {error.message}"
             self.request.cancel(ServingError(message, error.code))
-        else:
-            self._go_on(self.flow.receive(step.frame, step.step, response.outputs, response.final))
+            return
+        try:
+            outputs = response.outputs
+            work = self.flow.receive(step.frame, step.step, outputs, response.final)
+            is_large = self._charged > 0 or step.step.streams
+            for tensor in outputs or ():
+                is_large = is_large or len(tensor[3]) > REQUEST_OVERHEAD_BYTES
+            if is_large and not self.flow.is_over:
+                self._charge(work, may_refuse=not step.step.streams and not step.step.scope)
+            self._go_on(work)
+        except Exception as fault:
+            self.request.cancel(as_serving_error(fault))
+
+    def is_behind(self, step: Step) -> bool:
+        """Whether the steps after a streaming one have enough of its responses to work on."""
+        services, gates = self._ensemble.services, self._ensemble.gates
+        most = min(services.settings.stream_buffer_bytes, services.budget.limit // 4)
+        buffered = self.flow.buffered.get(step.index, 0)
+        is_short = services.budget.used > services.budget.limit
+        is_gated = gates and any(gate.waiting for gate in gates)
+        return buffered > (0 if is_short or is_gated else most)
+
+    def _charge(self, work: list[Work], *, may_refuse: bool) -> None:
+        """Counts the tensors between the steps. A stream is slowed down instead of refused."""
+        due = (inputs for frame, _, inputs in work if frame.parent is None)
+        held = self._held + self.flow.held_bytes() + sum(len(t[3]) for each in due for t in each)
+        growth, budget = max(held, 0) - self._charged, self._ensemble.services.budget
+        if may_refuse and growth > 0:
+            budget.check_room(growth)
+        budget.used += growth
+        self._charged += growth
+
+    def _leave(self) -> None:
+        self._ensemble.runs.discard(self)
+        self._ensemble.services.budget.used -= self._charged
+        self._charged = 0
 
     def withdraw(self, request: Request) -> None:
-        self._ensemble.runs.discard(self)
-        for step in list(self._steps):
+        self._leave()
+        for step in reversed(list(self._steps)):  # or each would let the next through a gate
             step.cancel()
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
         return any(step.holder and step.holder.is_stuck(step, stuck) for step in self._steps)
 
     def _go_on(self, work: list[Work]) -> None:
@@ -179,16 +236,27 @@ class Run:
 
     def _launch(self, request: _StepRequest, inputs: list[Tensor]) -> None:
         self._steps[request] = None
+        if request.frame.parent is None:  # the flow counts what follows from a stream
+            for tensor in inputs:
+                request.size += len(tensor[3])
+            self._held += request.size
+        if gates := self._ensemble.gates:
+            gates[request.step.index].enter(request, partial(self._send, request, inputs))
+        else:
+            self._send(request, inputs)
+
+    def _send(self, request: _StepRequest, inputs: list[Tensor]) -> None:
         try:
             model = self._ensemble.model_of(request.step)
             request.inputs = _fitted(inputs, model.signature.inputs)
             model.infer(request)
-        except ServingError as error:
+        except Exception as fault:
+            error = as_serving_error(fault)
             request.fail(ServingError(f"{request.step}: {error.message}", error.code))
 
     def _finish(self, outputs: list[Tensor] | None) -> None:
         ensemble, request = self._ensemble, self.request
-        ensemble.runs.discard(self)
+        self._leave()
         wanted = self._plan.outputs.get((), ())
         if not ensemble.decoupled and len(outputs or ()) < len(wanted):
             missing = set(wanted).difference(tensor[0] for tensor in outputs or ())

@@ -3,6 +3,8 @@
 from stubd.errors import ServingError
 from stubd_shm.codes import Code
 
+REQUEST_OVERHEAD_BYTES = 1024  # what a request counts for beyond its data, so tiny ones count too
+
 
 class Budget:
     """Whoever adds to `used` subtracts the same amount when it lets go of the memory.

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from stubd.config.reading import read_labels
 from stubd.errors import ModelError, Rejection, ServingError
-from stubd.inference.request import Request, Response
+from stubd.faults import as_serving_error
+from stubd.inference.request import SEQUENCE_START, Request, Response
 from stubd.inference.signature import Signature, TensorSpec
 from stubd.inference.statistics import Statistics
 from stubd.schemas import ModelConfig
+from stubd.tasks import Progress
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Model(ABC):
         self.statistics = Statistics()
         self.load_seconds = 0.0
         self.in_flight = 0
+        self.progress = Progress(services.loop)  # of its requests, batches and sequences
+        self.notice: str | None = None  # for `stubd health`; unlike a problem, it stops no request
+        # Sequences that began before a reload, by id, and the earlier model that finishes each.
+        self.inherited_sequences: dict[int | str, Model] = {}
         self.revision = 0  # rises when its answers may change without a reload of its own
         # Each sees an accepted request before it runs, and may answer it: a cache, a tracer.
         self.layers: list[Callable[[Request], None]] = []
@@ -56,6 +61,8 @@ class Model(ABC):
 
     def infer(self, request: Request) -> None:
         """Raises if the request is malformed. Otherwise it gets exactly one final response."""
+        if self.inherited_sequences and (owner := self._owner_of_sequence(request)):
+            return owner.infer(request)
         if request.may_be_on_device:
             # The cache's key is made of the inputs' bytes.
             takes_device = self.takes_device_inputs and not self.services.caches(self)
@@ -69,13 +76,23 @@ class Model(ABC):
                 layer(request)
                 if request.ended:
                     self.statistics.rows -= request.rows  # a success, but no inference
-                    return
+                    return None
             self._run(request)
-        except ServingError as error:
-            request.fail(error)
+        except Exception as error:
+            request.cancel(as_serving_error(error))
+        return None
+
+    def _owner_of_sequence(self, request: Request) -> Model | None:
+        owner = self.inherited_sequences.get(request.correlation_id)
+        if owner is not None and request.flags & SEQUENCE_START:
+            del self.inherited_sequences[request.correlation_id]  # the id means a new sequence
+            return None
+        return owner
 
     def conclude(self, request: Request, response: Response) -> None:
         self.in_flight -= 1
+        if self.progress.waiters:
+            self.progress.notify()
         statistics = self.statistics
         statistics.last_ns = now_ns = monotonic_ns()
         if response.error is None and not request.failed:
@@ -96,13 +113,13 @@ class Model(ABC):
     async def is_ready(self) -> bool:
         return self.problem() is None
 
-    def holds_sequences(self) -> bool:
-        return False
+    def sequence_ids(self) -> Collection[int | str]:
+        """The sequences that are under way in this model."""
+        return ()
 
     async def drain(self, seconds: float) -> None:
-        deadline = monotonic_ns() + seconds * 1e9
-        while self.in_flight and monotonic_ns() < deadline:
-            await asyncio.sleep(0.01)
+        """Waits until no request is in flight, for at most `seconds`."""
+        await self.progress.until(lambda: not self.in_flight, seconds)
 
     @abstractmethod
     def abort(self, error: ServingError) -> None:

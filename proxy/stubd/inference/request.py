@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd_shm.codes import Code
 from stubd_shm.messages import RESPONSE_OVERHEAD_BYTES, DeviceOutputs
 
@@ -52,8 +53,8 @@ class Holder(Protocol):
     def withdraw(self, request: Request) -> None:
         """Stops work on a request that has just been cancelled."""
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
-        """Whether the request can never end, given that the `stuck` calls never do."""
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        """Whether the request can never end, if the `stuck` stubs and running requests never do."""
 
 
 class Request:
@@ -66,6 +67,7 @@ class Request:
         "ended",
         "extra_inputs",
         "failed",
+        "fingerprints",
         "flags",
         "form",
         "from_model",
@@ -73,6 +75,7 @@ class Request:
         "holder",
         "id",
         "inputs",
+        "keeps_inputs",
         "key",
         "may_be_on_device",
         "model",
@@ -110,6 +113,8 @@ class Request:
         self.received_ns = self.held_bytes = 0
         self.batch_shape: object = None
         self.extra_inputs: list[Tensor] | None = None  # the scheduler's: controls, state
+        self.fingerprints: tuple[int, ...] = ()  # of the inputs as they arrived; see quarantine.py
+        self.keeps_inputs = False  # the model gets copies, so that the request can run again
         self.ended = self.failed = False
         # A layer that must see responses first puts itself here, and passes them on.
         self.sink: Callable[[Any, Response], None] = type(self).deliver
@@ -120,6 +125,10 @@ class Request:
     def backlog(self) -> int:
         """Bytes of responses that have been delivered but that the receiver has not yet read."""
         return 0
+
+    def is_throttled(self) -> bool:
+        """Whether a stream's sender should wait for the models that consume its responses."""
+        return False
 
     def headers(self) -> Mapping[bytes, bytes]:
         """Those that a client sent with it, by name in lower case."""
@@ -136,7 +145,15 @@ class Request:
                 self.model.conclude(self, response)
         elif response.error is not None:
             self.failed = True
-        self.sink(self, response)
+        try:
+            self.sink(self, response)
+        except Exception as fault:  # the receiver is still owed an ending, and the sender no blame
+            error = as_serving_error(fault)
+            if not self.ended:
+                self.cancel(error)
+            elif response.error is None:
+                self.sink, self.ended, self.model = type(self).deliver, False, None
+                self.fail(error)
 
     def fail(self, error: ServingError) -> None:
         self.respond(Response(None, error))

@@ -25,7 +25,6 @@ from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60
 TENSOR_ALIGNMENT = 64
-REQUEST_OVERHEAD_BYTES = 1 << 10  # what a request's objects take, beside its data
 
 
 class Frontend:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from stubd.config.defaults import fill_defaults
 from stubd.errors import ServingError
-from stubd.repository.layout import version_folders
+from stubd.repository.layout import module_file, version_folders
 from stubd.schemas import ModelConfig
 from stubd.settings import Settings
 from stubd.supervision.environments import package_folder
 from stubd_shm.codes import Code
 
 BUILT_IN = ("onnxruntime", "pytorch", "tensorflow")
-# The first that is present decides. model.py comes first, since the rest may be its weights.
+# The first that is present decides.
 _BACKEND_BY_FILE = {
     "model.py": "python",
     "model.plan": "tensorrt",
@@ -37,10 +37,11 @@ def infer_backend(written: ModelConfig, folder: Path) -> None:
         written.backend = _BACKEND_BY_FILE.get(f"model{suffix}", "")
         return
     for place in list(version_folders(folder).values())[::-1] or [folder]:
+        if module_file(place, "model.py"):  # the other files may be its weights
+            return
         for filename, backend in _BACKEND_BY_FILE.items():
             if os.path.exists(place / filename):
-                if backend != "python":
-                    written.backend, written.default_model_filename = backend, filename
+                written.backend, written.default_model_filename = backend, filename
                 return
 
 
@@ -63,9 +64,9 @@ def find_code(config: ModelConfig, version_folder: Path, settings: Settings) -> 
     backend = str(config.backend or config.platform)
     if backend == "python":
         own = version_folder / str(config.default_model_filename)
-        if not own.is_file():
+        if (found := module_file(version_folder, config.default_model_filename)) is None:
             raise ServingError(f"Python model file not found in '{own}'")
-        return own
+        return found
     code = _code_of(backend, config, settings)
     if code is None:
         raise ServingError(

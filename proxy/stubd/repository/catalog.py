@@ -90,7 +90,7 @@ class Catalog:
         rows = [row for entry in self.entries for row in index_rows(entry)]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         """Makes a change of the loaded models visible, to clients and to ensembles."""
         self._serving = {}
         for name, entries in self._entries.items():

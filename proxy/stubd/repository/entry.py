@@ -14,6 +14,7 @@ from stubd.config.defaults import fill_defaults
 from stubd.config.reading import read_config
 from stubd.ensembles.model import Ensemble
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.log import log
 from stubd.repository.backends import find_code, infer_backend
@@ -38,7 +39,7 @@ class Entry:
         self.folder = folder  # None for a model that was only ever uploaded
         self.models: dict[int, Model] = {}  # serving, by version
         self.arriving: list[Model] = []  # still loading
-        self.leaving: set[Model] = set()  # finishing what they had
+        self.leaving: dict[Model, asyncio.Task[None]] = {}  # finishing what they had
         self.reasons: dict[int, str] = {}  # why each other version that was tried is not serving
         self.error: str | None = None  # of the last load, if it failed
         self.other_errors: Sequence[str] = ()  # found along with it
@@ -72,7 +73,7 @@ class Entry:
             config.CopyFrom(written)
             fill_defaults(config, self.name, self._services.gpu_count)
             versions = select_versions(folder, config)
-            if self._differs_only_in_instances(folder, files, written):
+            if self._differs_only_in_instances(folder, files, config, override):
                 for model in self.models.values():
                     assert isinstance(model, StubModel)
                     await model.rescale(written.instance_group)
@@ -84,15 +85,16 @@ class Entry:
                 await self._start(list(models.values()), written, load_steps)
                 self._uploads.update((model, upload) for model in models.values() if upload)
                 self._replace(models)
-            self._loaded_from, self.error = (folder, without_configs(files), written), None
+            self._loaded_from, self.error = (folder, files, config), None
             self.is_overridden = bool(override.config)
             self.reasons = {
                 version: why for version, why in self.reasons.items() if why == UNLOADED
             }
             if not config.HasField("ensemble_scheduling"):
                 self.steps = []
-        except (ServingError, OSError, MemoryError) as cause:
-            error = cause if isinstance(cause, ServingError) else ServingError(repr(cause))
+        except Exception as cause:
+            is_files = isinstance(cause, OSError)  # the text names the file that is at fault
+            error = ServingError(repr(cause)) if is_files else as_serving_error(cause)
             self.error, self.other_errors = error.message, error.others
             if self.models:
                 self.steps = serving_steps
@@ -110,6 +112,10 @@ class Entry:
         self.error = self.files = self._loaded_from = None
         self.was_requested = False
 
+    async def wait_until_stopped(self) -> None:
+        if self.leaving:
+            await asyncio.wait(self.leaving.values())
+
     def _read_config(self, folder: Path, override: Override) -> ModelConfig:
         settings = self._services.settings
         if override.config:
@@ -124,17 +130,24 @@ class Entry:
         return written
 
     def _differs_only_in_instances(
-        self, folder: Path, files: Fingerprint, written: ModelConfig
+        self, folder: Path, files: Fingerprint, config: ModelConfig, override: Override
     ) -> bool:
-        if self._loaded_from is None or written.HasField("ensemble_scheduling"):
+        """Whether a new config was given that leaves all but `instance_group` as it is.
+
+        A load with nothing new at all restarts the instances, as on Triton.
+        """
+        if self._loaded_from is None or config.HasField("ensemble_scheduling"):
             return False
         old_folder, old_files, old_config = self._loaded_from
-        likeness = config_pb.ModelConfig()
-        likeness.CopyFrom(written)
-        del likeness.instance_group[:]
-        likeness.instance_group.extend(old_config.instance_group)
-        same_files = (folder, without_configs(files)) == (old_folder, old_files)
-        return bool(same_files and likeness == old_config and written != old_config)
+        if folder != old_folder or without_configs(files) != without_configs(old_files):
+            return False
+        is_given = bool(override.config) or files != old_files or config != old_config
+        wanted = _without_instances(config)
+        # A client may send back the config that the server gave it, which is the completed one.
+        return is_given and all(
+            wanted in (_without_instances(old_config), _without_instances(model.config))
+            for model in self.models.values()
+        )
 
     def _make(self, folder: Path, version: int, version_folder: Path, config: ModelConfig) -> Model:
         services = self._services
@@ -153,13 +166,14 @@ class Entry:
     ) -> None:
         self.arriving = models
         started: list[Model] = []
+        first_import = asyncio.Lock()  # the versions share the model's folder
 
         async def start(model: Model) -> None:
             began = time.monotonic()
             if isinstance(model, Ensemble):
                 await load_steps(model)
             elif isinstance(model, StubModel):
-                await model.load(written)
+                await model.load(written, first_import)
             started.append(model)
             model.load_seconds = time.monotonic() - began
             self._services.equip(model)
@@ -174,27 +188,49 @@ class Entry:
         previous, self.models = self.models, models
         for version, old in previous.items():
             self.reasons[version] = UNLOADED
-            self.leaving.add(old)
-            new = models.get(version) or (models[max(models)] if models else None)
-            if version in models:
-                models[version].statistics = old.statistics
-            if isinstance(new, StubModel) and isinstance(old, StubModel):
-                new.predecessors += [*old.predecessors, old]
-            spawn(self._see_off(old, is_replaced=bool(models)))
+            if new := models.get(version):
+                new.statistics = old.statistics
+                if isinstance(new, StubModel) and isinstance(old, StubModel):
+                    new.predecessors = [*old.predecessors, old]
+                new.inherited_sequences |= _sequences_of(old)
+            self.leaving[old] = spawn(self._drain_and_stop(old, is_replaced=bool(models)))
+        if previous and models:
+            # A sequence that named no version began in the highest, and must finish there.
+            highest = models[max(models)]
+            highest.inherited_sequences = (
+                _sequences_of(previous[max(previous)]) | highest.inherited_sequences
+            )
         for version in models:
             self.reasons.pop(version, None)
+        for model in self.leaving:
+            model.progress.notify()
 
-    async def _see_off(self, model: Model, *, is_replaced: bool) -> None:
+    async def _drain_and_stop(self, model: Model, *, is_replaced: bool) -> None:
         # A reload drops nothing, however long it takes. An unload may be meant to free memory.
-        while is_replaced and self.models and (model.in_flight or model.holds_sequences()):
-            await asyncio.sleep(0.01)
+        await model.progress.until(
+            lambda: not (is_replaced and self.models and (model.in_flight or model.sequence_ids()))
+        )
         await model.drain(self._services.settings.exit_timeout_secs)
         for other in *self.models.values(), *self.leaving:
+            owners = other.inherited_sequences.items()
+            other.inherited_sequences = {key: each for key, each in owners if each is not model}
             if isinstance(other, StubModel):
                 other.predecessors = [each for each in other.predecessors if each is not model]
         await model.stop()
-        self.leaving.discard(model)
+        del self.leaving[model]
         upload = self._uploads.pop(model, None)
         if upload is not None and upload not in self._uploads.values():
             upload.remove()
         log.info(f"stopped '{model.name}' version {model.version}")
+
+
+def _without_instances(config: ModelConfig) -> ModelConfig:
+    rest = config_pb.ModelConfig()
+    rest.CopyFrom(config)
+    rest.ClearField("instance_group")
+    return rest
+
+
+def _sequences_of(model: Model) -> dict[int | str, Model]:
+    """The model that finishes each sequence whose requests came to this one."""
+    return dict.fromkeys(model.sequence_ids(), model) | model.inherited_sequences

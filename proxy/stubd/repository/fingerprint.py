@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-# Bytecode, hidden files, and what editors leave while they save (4913 is Vim's write test).
-_DROPPINGS = re.compile(r"\..*|__pycache__|.*(\.py[co]|\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
+# Cached bytecode, hidden files, and what editors leave while they save (4913 is Vim's write test).
+_DROPPINGS = re.compile(r"\..*|__pycache__|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
 _CONFIGS = re.compile(r"config\.pbtxt|configs(/[^/]*\.pbtxt)?")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
@@ -27,7 +27,7 @@ def fingerprint(folder: Path) -> Fingerprint:
         inside = os.path.relpath(parent, folder)
         found[inside] = (0, 0, 0)  # an empty version folder counts
         for name in files:
-            if not _DROPPINGS.fullmatch(name):
+            if not _DROPPINGS.fullmatch(name) and not _is_cached_bytecode(name, files):
                 try:
                     status = os.stat(os.path.join(parent, name))
                 except OSError:
@@ -36,6 +36,11 @@ def fingerprint(folder: Path) -> Fingerprint:
                 # Not mtime, which `cp -p` and image builds set back, and `chmod` leaves alone.
                 found[path] = status.st_ino, status.st_size, status.st_ctime_ns
     return found
+
+
+def _is_cached_bytecode(name: str, siblings: list[str]) -> bool:
+    """With no source beside it, a .pyc file is the model's code."""
+    return name.endswith(".pyc") and name[:-1] in siblings
 
 
 def without_configs(files: Fingerprint) -> Fingerprint:

@@ -1,5 +1,6 @@
 """Which folders of a repository are models, and which folders of a model are its versions."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -25,17 +26,39 @@ def is_model_name(name: str) -> bool:
     return not name.startswith(".") and name not in _NOT_MODELS
 
 
+def is_version_name(name: str) -> bool:
+    return bool(_VERSION.fullmatch(name))
+
+
+def module_file(folder: Path, filename: str) -> Path | None:
+    """`filename` in the folder, or else what Python could import under the same name.
+
+    For `model.py` that may be `model.pyc`, `model.cpython-311-x86_64-linux-gnu.so` or `model/`.
+    """
+    if os.path.isfile(folder / filename):
+        return folder / filename
+    if os.path.isabs(filename) or not filename.endswith(".py"):
+        return None
+    stem = glob.escape(filename.removesuffix(".py"))
+    patterns = f"{stem}/__init__.*", f"{stem}.*.so", f"{stem}.so", f"{stem}.pyc"
+    return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)
+
+
 def version_folders(folder: Path) -> dict[int, Path]:
     """Return all the version folders of a model, lowest first."""
     found = _subfolders(folder, "the model folder")
-    return dict(sorted((int(path.name), path) for path in found if _VERSION.fullmatch(path.name)))
+    return dict(sorted((int(path.name), path) for path in found if is_version_name(path.name)))
 
 
 def select_versions(folder: Path, config: ModelConfig) -> dict[int, Path]:
     """Return the versions to serve, lowest first, each with the folder that holds its code."""
     present = version_folders(folder)
     filename = config.default_model_filename or "model.py"
-    if not present and (config.HasField("ensemble_scheduling") or (folder / filename).exists()):
+    if not present and (
+        config.HasField("ensemble_scheduling")
+        or (folder / filename).exists()
+        or module_file(folder, filename)
+    ):
         present = {1: folder}
 
     policy = config.version_policy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,6 +15,8 @@ from stubd.repository.catalog import Catalog
 from stubd.repository.entry import Entry
 from stubd.repository.fingerprint import fingerprint
 from stubd.repository.overrides import Override, check_model_name
+from stubd.supervision.stub import Stub
+from stubd.supervision.stub_model import StubModel
 from stubd.tasks import all_or_nothing, spawn
 from stubd_shm.codes import Code
 
@@ -26,7 +28,7 @@ class Repository(Catalog):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         self._loaders = asyncio.Semaphore(self._settings.model_load_thread_count)
-        self._polled: set[Entry] = set()  # that some poll is loading
+        self._polled: dict[Entry, asyncio.Task[bool]] = {}  # the loads that polls have begun
         self._poller: asyncio.Task[None] | None = None
         self._complaint = ""  # of the last poll
 
@@ -59,16 +61,48 @@ class Repository(Catalog):
         # Models call each other, so none may go until all are idle at once.
         loop = self._services.loop
         deadline = loop.time() + self._settings.exit_timeout_secs
-        while loop.time() < deadline and any(model.in_flight for model in self.all_models()):
-            await asyncio.sleep(0.01)
+        while loop.time() < deadline and (busy := [m for m in self.all_models() if m.in_flight]):
+            await busy[0].drain(deadline - loop.time())
         error = ServingError("the server is shutting down", Code.UNAVAILABLE)
         for model in self.all_models():
             model.abort(error)
         for entry in self.entries:
             entry.unload()
-        self._publish()
-        while any(entry.leaving for entry in self.entries):
-            await asyncio.sleep(0.005)
+        self.publish()
+        await asyncio.gather(*(entry.wait_until_stopped() for entry in self.entries))
+
+    # Calls that a warm-up makes.
+
+    def after_load(self, name: str, then: Callable[[], object]) -> bool:
+        """Calls `then` when the model's load has ended. Returns False if none is under way.
+
+        The caller is a load too, and holds a place that the other may need. So it lends that.
+        """
+        loads = (task for task, entry in self._loads.items() if entry.name == name)
+        load = self._first_loads.get(name) or next(loads, None) or self._polled_load(name)
+        if load is None or load.done():
+            return False
+
+        def take_back(_load: object) -> None:
+            spawn(self._loaders.acquire())
+            then()
+
+        self._loaders.release()
+        load.add_done_callback(take_back)
+        return True
+
+    def loading_stubs(self, name: str) -> Iterator[Stub]:
+        """The stubs that must become ready before this model is loaded, its steps' included."""
+        entries, seen = list(self._entries.get(name, ())), set()
+        while entries:
+            if (entry := entries.pop()) not in seen:
+                seen.add(entry)
+                entries += entry.steps
+                for model in entry.arriving:
+                    yield from model.stubs if isinstance(model, StubModel) else ()
+
+    def _polled_load(self, name: str) -> asyncio.Future[bool] | None:
+        return next((load for entry, load in self._polled.items() if entry.name == name), None)
 
     # Model control.
 
@@ -104,14 +138,14 @@ class Repository(Catalog):
             # An ensemble that failed may only have lacked one of these.
             changed += [each for each in self.entries if each.lacks_steps and each not in changed]
             changed = [entry for entry in changed if entry not in self._polled]
-            self._polled.update(changed)
-            await asyncio.gather(*map(self._load_polled, changed))
+            self._polled |= {entry: spawn(self._load_polled(entry)) for entry in changed}
+            await asyncio.gather(*(self._polled[entry] for entry in changed))
 
-    async def _load_polled(self, entry: Entry) -> None:
+    async def _load_polled(self, entry: Entry) -> bool:
         try:
-            await self._try_load(entry)
+            return await self._try_load(entry)
         finally:
-            self._polled.discard(entry)
+            del self._polled[entry]
 
     async def _poll_forever(self) -> None:
         while True:
@@ -171,7 +205,7 @@ class Repository(Catalog):
                     log.error(f"failed to load '{entry.name}'{kept}: {error.message}")
                     message = f"failed to load '{entry.name}': {error.message}"
                     raise ServingError(message, error.code) from None
-                self._publish()
+                self.publish()
                 log.info(f"loaded '{entry.name}' version {', '.join(map(str, entry.models))}")
 
         task = self._services.loop.create_task(load())
@@ -209,7 +243,7 @@ class Repository(Catalog):
     async def _unload(self, entry: Entry, with_steps: bool) -> None:
         leaving, steps = list(entry.models.values()), entry.steps
         entry.unload()
-        self._publish()
+        self.publish()
         if with_steps:
             for model in leaving:
                 await model.drain(self._settings.exit_timeout_secs)

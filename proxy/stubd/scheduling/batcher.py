@@ -12,6 +12,10 @@ from stubd.schemas import ModelConfig
 Ending = tuple[Request, ServingError]  # a request that the caller must now fail
 
 
+class Alone:
+    """A `batch_shape` that equals no other, so that its request gets a batch to itself."""
+
+
 class Batcher(ABC):
     """A *seat* is the number of a place at which an instance works."""
 
@@ -59,16 +63,16 @@ class Batcher(ABC):
     def set_open(self, seat: int, is_open: bool) -> None:  # noqa: B027
         """Says whether a seat may be given new sequences."""
 
-    def is_tied_to(self, seat: int) -> bool:
-        """Whether the seat's instance holds state that later requests need."""
-        return False
+    def sequence_ids(self, seat: int | None = None) -> Collection[int | str]:
+        """The sequences whose state a seat's instance holds; with no seat, all sequences."""
+        return ()
 
     def seat_of(self, request: Request) -> int | None:
         """The only seat that can run a waiting request, if there is just one."""
         return None
 
-    def lose(self, seat: int, cause: str) -> list[Ending]:
-        """Notes that a seat's instance has lost its state."""
+    def remove_seat(self, seat: int, cause: str) -> list[Ending]:
+        """Forgets a seat. The sequences that its instance still held end, for this cause."""
         return []
 
 

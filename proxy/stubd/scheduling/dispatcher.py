@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from time import monotonic_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stubd.config.placement import Placement
 from stubd.errors import Rejection, ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.request import Request, fail_all
 from stubd.inference.statistics import Times
 from stubd.scheduling.alarm import Alarm
 from stubd.scheduling.batch_inputs import batch_inputs
-from stubd.scheduling.batcher import Batcher, Ending
+from stubd.scheduling.batcher import Alone, Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
 from stubd.scheduling.limiter import Claim
 from stubd.scheduling.ordering import Ordering
 from stubd.scheduling.quarantine import Quarantine
+from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence import SequenceBatcher
 from stubd.tasks import once_a_turn
 from stubd_shm.codes import Code
@@ -27,22 +29,27 @@ if TYPE_CHECKING:
     from stubd.supervision.stub import Stub
 
 _MOST_TURNS_TO_GATHER = 4
+# A seat that has streams is kept for a suspect at most this long, since a stream may never end.
+_LONGEST_RESERVATION_NS = 5 * 10**9
 
 
 class Seat:
-    """A place at which one instance of the model works. Its stub changes; its sequences wait."""
+    """One stub's place at the dispatcher, from when it is ready until it has retired or died."""
 
-    __slots__ = ("claim", "number", "placement", "stub")
+    __slots__ = ("claim", "is_open", "is_paused", "number", "stub")
 
-    def __init__(self, number: int, placement: Placement) -> None:
+    def __init__(self, number: int, stub: Stub, claim: Claim | None) -> None:
         self.number = number
-        self.placement = placement
-        self.stub: Stub | None = None
-        self.claim: Claim | None = None
+        self.stub = stub
+        self.claim = claim
+        self.is_open = True  # a closed seat gets only the sequences that it already holds
+        self.is_paused = False  # it gets nothing from the batcher
 
 
 class Dispatcher:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, expects_stub: Callable[[], bool]) -> None:
+        """`expects_stub` says whether another stub is on its way to a seat."""
+        self._expects_stub = expects_stub
         config, services = model.config, model.services
         self._model = model
         # Dispatches once all that has arrived in this turn of the loop is queued.
@@ -52,9 +59,12 @@ class Dispatcher:
         self._seats: deque[Seat] = deque()  # whose turn is next comes first
         self._seats_made = 0
         self._alarm = Alarm(self.wake)
-        self._quarantine = Quarantine()
-        self._suspects_seen = 0
+        self._quarantine = Quarantine(config.dynamic_batching)
+        self._reserved: Seat | None = None  # for a suspect, which must run alone
+        self._reserved_ns = 0
+        self._suspect: Request | None = None  # that the reserved seat is running
         self._calls: deque[Request] = deque()  # from other models; kept only for the limiter
+        self._is_limited = False
         self._has_batch_inputs = bool(config.batch_input)
         self._has_sequences = config.HasField("sequence_batching")
         self.batcher: Batcher
@@ -73,41 +83,42 @@ class Dispatcher:
 
     @property
     def queue_depth(self) -> int:
-        return self.batcher.size + len(self._quarantine.waiting)
+        return self.batcher.size + self._quarantine.waiting.size
 
     # Requests.
 
     def submit(self, request: Request) -> None:
-        if self.batcher.size + len(self._quarantine.waiting) >= self._most_waiting:
+        if self.batcher.size + self._quarantine.waiting.size >= self._most_waiting:
             raise Rejection(
                 f"model '{self._model.name}' already has {self._most_waiting} requests waiting "
                 "(--max-queued-requests)",
                 Code.OVERLOADED,
             )
         now_ns = request.received_ns
-        if not (self._quarantine.suspects and self._quarantine.detain(request, now_ns)):
+        if not (self._quarantine.suspects and self._detain(request, now_ns, is_new=True)):
             try:
                 self.batcher.add(request, now_ns)
             except Rejection:
                 self._dispatch()  # what came earlier in this turn need not count against it
                 self.batcher.add(request, now_ns)
         request.holder = self
-        if request.from_model and any(seat.claim for seat in self._seats):
+        if request.from_model and self._is_limited:
             self._calls.append(request)
         self.wake()
 
     def withdraw(self, request: Request) -> None:
-        self._quarantine.waiting.pop(request.key, None)
+        self._quarantine.waiting.remove(request)
         self._end(self.batcher.withdraw(request))
         self.wake()
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
-        only = self.batcher.seat_of(request)
-        stubs = [seat.stub for seat in self._seats if only in (None, seat.number)]
-        return bool(stubs) and all(stub and stub.waits.blocks_everything(stuck) for stub in stubs)
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        if (only := self.batcher.seat_of(request)) is not None:
+            return any(seat.number == only and seat.stub in stuck for seat in self._seats)
+        seats = (seat for seat in self._seats if seat.is_open)
+        return all(seat.stub in stuck for seat in seats) and not self._expects_stub()
 
     def fail_waiting(self, error: ServingError) -> None:
-        waiting = [*self.batcher.waiting(), *self._quarantine.waiting.values()]
+        waiting = [*self.batcher.waiting(), *self._quarantine.waiting]
         fail_all(waiting, error)
         for request in waiting:
             self.withdraw(request)
@@ -125,67 +136,78 @@ class Dispatcher:
             self._end(self.batcher.finish(batch, again, times[3]))
         if seat.claim is not None:
             self._limiter.release(seat.claim, wants_more=bool(self.queue_depth))
-        if self.batcher.size or self._has_sequences or self._quarantine.waiting:
+        if self.batcher.size or self._has_sequences or self._quarantine.suspects or self._reserved:
             self.wake()
 
     def batch_returned(self, seat: Seat, batch: Sequence[Request]) -> None:
         """Takes back a batch that its stub never started."""
         self._put_back(batch)
-        if seat.claim is not None:
-            self._limiter.release(seat.claim, wants_more=False)
+        self._release(seat)
         self.wake()
 
-    def batch_lost(self, seat: Seat, batch: Sequence[Request]) -> None:
-        """Notes that a stub died while it ran this batch."""
-        if seat.claim is not None:
-            self._limiter.release(seat.claim, wants_more=False)
+    def run_alone(self, requests: Sequence[Request]) -> None:
+        """Takes back requests that must each have a batch to itself."""
+        for request in requests:
+            request.batch_shape = Alone()
+        self._put_back(requests)
+        self.wake()
+
+    def batches_lost(self, seat: Seat, count: int, requests: Sequence[Request]) -> None:
+        """Notes that a stub died while it ran `count` batches, with these requests open."""
+        for _ in range(count if seat.claim is not None else 0):
+            self._release(seat)
         now_ns = monotonic_ns()
-        if not self._has_sequences and self._quarantine.accuse(batch, now_ns):
+        accused = [request for request in requests if request.key > 0]  # not the fillers
+        if accused and self._quarantine.accuse(accused, now_ns):
             for request in self.batcher.waiting():
-                if self._quarantine.detain(request, now_ns):
+                if self._detain(request, now_ns):
                     self.batcher.withdraw(request)
 
     # Seats.
 
-    def add_seat(self, placement: Placement) -> Seat:
-        seat = Seat(self._seats_made, placement)
-        if self._model.services.settings.rate_limit != "off":
-            claim = Claim(placement, self.wake)
-            if claim.needs:
-                self._limiter.register(claim)
-                seat.claim = claim
+    def reserve(self, placement: Placement) -> Claim | None:
+        """Registers what an instance needs of the rate limiter. Raises if it can never have it."""
+        self._alarm.open()  # now, since later there may be no descriptor to spare
+        claim = Claim(placement, self.wake)
+        if self._model.services.settings.rate_limit == "off" or not claim.needs:
+            return None
+        self._limiter.register(claim)
+        self._is_limited = True
+        return claim
+
+    def cancel_reservation(self, claim: Claim | None) -> None:
+        if claim is not None:
+            self._limiter.unregister(claim)
+
+    def add_seat(self, placement: Placement, stub: Stub) -> None:
+        seat = Seat(self._seats_made, stub, self.reserve(placement))
         self._seats_made += 1
         self._seats.append(seat)
-        self.batcher.set_open(seat.number, False)
-        return seat
-
-    def remove_seat(self, seat: Seat) -> None:
-        self._seats.remove(seat)
-        if seat.claim is not None:
-            self._limiter.unregister(seat.claim)
-
-    def occupy(self, seat: Seat, stub: Stub) -> None:
-        seat.stub = stub
         stub.take_seat(self, seat)
-        self._alarm.open()  # now, since later there may be no descriptor to spare
-        self.batcher.set_open(seat.number, True)
+        self.set_open(seat, True)
         self._quarantine.postpone(monotonic_ns())
+
+    def set_open(self, seat: Seat, is_open: bool) -> None:
+        seat.is_open = is_open
+        seat.is_paused = seat is self._reserved or not (is_open or self._has_sequences)
+        self.batcher.set_open(seat.number, is_open)
         self.wake()
 
-    def close_seat(self, seat: Seat) -> bool:
-        """Gives the seat no new sequence, and says whether its stub can leave without loss."""
-        self.batcher.set_open(seat.number, False)
-        self.wake()
-        return not self.batcher.is_tied_to(seat.number)
+    def remove_seat(self, seat: Seat, cause: str) -> None:
+        """The sequences that its stub still holds end, and their clients are told the cause."""
+        if seat in self._seats:
+            self._seats.remove(seat)
+            seat.is_open = False
+            self.cancel_reservation(seat.claim)
+            self._end(self.batcher.remove_seat(seat.number, cause))
+            self.wake()
 
-    def vacate(self, seat: Seat, cause: str) -> None:
-        seat.stub = None
-        self.close_seat(seat)
-        self._end(self.batcher.lose(seat.number, cause))
+    def sequences_in(self, seat: Seat) -> Collection[int | str]:
+        return self.batcher.sequence_ids(seat.number) if seat in self._seats else ()
 
     def close(self) -> None:
         for seat in list(self._seats):
-            self.remove_seat(seat)
+            self.remove_seat(seat, f"model '{self._model.name}' was unloaded")
         self._alarm.close()
 
     # Dispatching.
@@ -201,52 +223,127 @@ class Dispatcher:
             self.wake()
         else:
             self._gathered = self._turns = 0
-            self._dispatch()
+            try:
+                self._dispatch()
+            except Exception as fault:  # nothing else would end the requests that are waiting
+                self.fail_waiting(as_serving_error(fault))
 
     def _dispatch(self) -> None:
         now_ns = monotonic_ns()
-        batcher, seats, detained = self.batcher, self._seats, self._quarantine.waiting
-        refused: list[Seat] = []
+        batcher, seats = self.batcher, self._seats
+        refused: set[Seat] = set()
         if self._has_timers and (endings := batcher.expire(now_ns)):
             self._end(endings)
-        if detained:
-            self._release_cleared()
+        if self._quarantine.waiting.size or self._reserved:
+            self._run_suspect(now_ns, refused)
         # Idle stubs first. Only then are batches staged behind running ones.
         for staging in False, True:
             misses = 0
-            while misses < len(seats) and (batcher.size or detained):
+            while misses < len(seats) and batcher.size:
                 seat = seats[0]
                 seats.rotate(-1)
                 misses += 1
                 stub = seat.stub
-                if stub is None or len(stub.batches) >= (stub.depth if staging else stub.slots):
+                if seat.is_paused or len(stub.batches) >= (stub.depth if staging else stub.slots):
                     continue
-                if detained and not stub.batches:
-                    batch = self._quarantine.take(now_ns, others_wait=bool(batcher.size))
-                    batch = batch or batcher.take(seat.number, now_ns, staging)
-                else:
-                    batch = batcher.take(seat.number, now_ns, staging)
-                if not batch:
-                    continue
-                if seat.claim is None or self._acquire(seat.claim):
-                    if self._prepares:
-                        self._prepare(batch)
-                    stub.start(batch)
-                    misses = 0
-                else:
-                    self._put_back(batch)
-                    refused.append(seat)
+                if batch := batcher.take(seat.number, now_ns, staging):
+                    if self._start(seat, batch):
+                        misses = 0
+                    else:
+                        refused.add(seat)
         can_take = False  # a busy stub will wake us, and a timer costs as much as a small request
         for seat in seats:
-            if (stub := seat.stub) is not None:
-                stub.flush()
-                can_take = can_take or len(stub.batches) < stub.slots
+            stub = seat.stub
+            stub.flush()
+            can_take = can_take or (len(stub.batches) < stub.slots and not seat.is_paused)
             if seat.claim is not None and seat not in refused:
                 self._limiter.withdraw(seat.claim)
-        if self._has_timers and (due_ns := batcher.next_due_ns(now_ns, can_take)) is not None:
-            self._alarm.set_by(due_ns)
-        if detained and self._quarantine.next_turn_ns > now_ns:
-            self._alarm.set_by(self._quarantine.next_turn_ns)
+        if self._has_timers:
+            if (due_ns := batcher.next_due_ns(now_ns, can_take)) is not None:
+                self._alarm.set_by(due_ns)
+            if self._model.progress.waiters:  # a sequence may have ended
+                self._model.progress.notify()
+
+    def _start(self, seat: Seat, batch: list[Request]) -> bool:
+        """Returns False if the rate limiter refuses the batch, which then waits again."""
+        if self._has_sequences and self._quarantine.suspects and self._separate_suspects(batch):
+            return True
+        if seat.claim is not None and not self._acquire(seat.claim):
+            self._put_back(batch)
+            return False
+        try:
+            if self._prepares:
+                self._prepare(batch)
+            seat.stub.start(batch)
+        except Exception as fault:
+            if not any(request.ended for request in batch if request.key > 0):
+                fail_all(batch, as_serving_error(fault))
+            self.batch_returned(seat, batch)
+        return True
+
+    def _release(self, seat: Seat) -> None:
+        if seat.claim is not None:
+            self._limiter.release(seat.claim, wants_more=False)
+
+    # Suspects. See quarantine.py.
+
+    def _detain(self, request: Request, now_ns: int, *, is_new: bool = False) -> bool:
+        """A sequence's request keeps its place, and is separated as its batch forms."""
+        return not self._has_sequences and self._quarantine.detain(request, now_ns, is_new=is_new)
+
+    def _separate_suspects(self, batch: list[Request]) -> bool:
+        """Puts a batch of sequences back if it has a new suspect, which then runs by itself."""
+        quarantine, now_ns = self._quarantine, monotonic_ns()
+        unseen = (each for each in batch if each.key > 0 and type(each.batch_shape) is not Alone)
+        suspects = [request for request in unseen if quarantine.is_suspect(request, now_ns)]
+        for request in suspects:
+            request.batch_shape = Alone()
+            quarantine.watch(request)
+        if suspects:
+            self._put_back(batch)
+        return bool(suspects)
+
+    def _run_suspect(self, now_ns: int, refused: set[Seat]) -> None:
+        """Reserves a seat when it is a suspect's turn, and starts the suspect once that is idle."""
+        quarantine, waiting = self._quarantine, self._quarantine.waiting
+        self._end((request, timed_out()) for request in waiting.expire(now_ns))
+        self.batcher.put_back(quarantine.release_cleared(now_ns))
+        if self._reserved is not None:
+            self._review_reservation(self._reserved, now_ns)
+        if self._reserved is None and quarantine.has_turn(now_ns, bool(self.batcher.size)):
+            usable = (seat for seat in self._seats if seat.is_open and seat.stub.slots)
+            if seat := min(usable, key=lambda each: len(each.stub.open), default=None):
+                self._reserved, self._reserved_ns, seat.is_paused = seat, now_ns, True
+        seat = self._reserved
+        if seat and self._suspect is None and seat.stub.slots and not seat.stub.is_busy:
+            batch = quarantine.take(now_ns, others_wait=False)
+            if batch and self._start(seat, batch):
+                self._suspect = batch[0]
+            else:
+                refused.add(seat)
+                self._end_reservation(seat)
+        if self._reserved is not None:
+            # The end of a stream does not wake the dispatcher.
+            self._alarm.set_by(now_ns + _LONGEST_RESERVATION_NS // 100)
+        for due_ns in waiting.next_deadline_ns(), quarantine.next_turn_ns:
+            if waiting.size and due_ns and due_ns > now_ns:
+                self._alarm.set_by(due_ns)
+
+    def _review_reservation(self, seat: Seat, now_ns: int) -> None:
+        suspect, took_ns = self._suspect, now_ns - self._reserved_ns
+        if suspect is None:
+            is_over = not self._quarantine.has_turn(now_ns, bool(self.batcher.size))
+        else:
+            is_over = suspect.key not in seat.stub.open
+        has_streams = self._model.decoupled and len(seat.stub.batches) < seat.stub.concurrency
+        if is_over or not seat.is_open or (has_streams and took_ns > _LONGEST_RESERVATION_NS):
+            self._end_reservation(seat)
+            if took_ns > _LONGEST_RESERVATION_NS // 5:
+                self._quarantine.yield_for(took_ns, now_ns)
+
+    def _end_reservation(self, seat: Seat) -> None:
+        self._reserved = self._suspect = None
+        seat.is_paused = not seat.is_open
 
     def _prepare(self, batch: list[Request]) -> None:
         if self._has_batch_inputs:
@@ -269,19 +366,12 @@ class Dispatcher:
                 request.holder = self
         if self._quarantine.suspects:
             now_ns = monotonic_ns()
-            batch = [
-                each for each in batch if each.ended or not self._quarantine.detain(each, now_ns)
-            ]
+            batch = [each for each in batch if each.ended or not self._detain(each, now_ns)]
         self.batcher.put_back(batch)
-
-    def _release_cleared(self) -> None:
-        if len(self._quarantine.suspects) != self._suspects_seen or not self._suspects_seen:
-            self._suspects_seen = len(self._quarantine.suspects)
-            self.batcher.put_back(self._quarantine.release_cleared())
 
     def _tell_abandoned(self, seat_number: int, correlation_id: int | str) -> None:
         for seat in self._seats:
-            if seat.number == seat_number and seat.stub is not None:
+            if seat.number == seat_number:
                 seat.stub.tell_sequence_expired(correlation_id)
 
     @staticmethod

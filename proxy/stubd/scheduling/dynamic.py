@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stubd.errors import Rejection
 from stubd.inference.request import Request
 from stubd.log import log
-from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shape
-from stubd.scheduling.queue import RequestQueue
+from stubd.scheduling.batcher import Alone, Batcher, Ending, ragged_inputs, ragged_shape
+from stubd.scheduling.queue import RequestQueue, timed_out
 from stubd.schemas import Message, ModelConfig
-from stubd_shm.codes import Code
 
 _LONE_BATCHES_BEFORE_ADVICE = 3
 
@@ -73,8 +71,7 @@ class DynamicBatcher(Batcher):
             return []
         self.size -= len(late)
         self._rows -= sum(request.rows for request in late)
-        message = f"Request timeout expired in the queue of model '{self._model}'"
-        return [(request, Rejection(message, Code.UNAVAILABLE)) for request in late]
+        return [(request, timed_out()) for request in late]
 
     def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
         if not self.size:
@@ -120,7 +117,8 @@ class DynamicBatcher(Batcher):
         full = closed or rows >= self._largest
         if not full and not may_be_partial and (full_only or not best):
             return []
-        self._note_lone_batch(differs and len(batch) == 1, len(batch) > 1)
+        if not (differs and Alone in (type(batch[0].batch_shape), type(request.batch_shape))):
+            self._note_lone_batch(differs and len(batch) == 1, len(batch) > 1)
         return batch[:best] if best and not overdue else batch
 
     def _note_lone_batch(self, kept_alone: bool, shared: bool) -> None:

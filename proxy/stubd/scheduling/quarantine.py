@@ -1,8 +1,8 @@
 """Keeps a request that crashes its model from taking the model away from other clients.
 
-A request with the same inputs as one that was running in a crash is a suspect. Suspects run alone,
-so that no bystander dies with them, and give way to all other requests, so that these do not wait
-for restart after restart. One that the model lives through is cleared.
+A request that resembles one that was running in a crash is a suspect. Suspects run alone, so that
+no bystander dies with them, and give way to all other requests, so that these do not wait for
+restart after restart. A suspect that the model lives through is cleared.
 
 Once a suspect has crashed the model again, a gap in the queue is no longer its turn: for as long
 as others keep asking, the model serves them several times as long as its restart took.
@@ -14,94 +14,135 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 from stubd.errors import ModelError
-from stubd.gpu.data import first_bytes
+from stubd.gpu.data import DeviceData, first_bytes
 from stubd.inference.request import Request, Response
+from stubd.scheduling.queue import RequestQueue
+from stubd.schemas import Message, config_pb
 from stubd.supervision.crashes import StubDied
+from stubd_shm.messages import INLINE_BYTES
 
-_MOST_SUSPECTS = 1024
+_MOST_SUSPECTS = 16_384  # fingerprints
+_MOST_PARAMETERS = 32
 _MEMORY_NS = 600 * 10**9
 _SHORTEST_WAIT_NS, _LONGEST_WAIT_NS = 10**9, 300 * 10**9
 _WAIT_IN_RESTARTS = 4
-_SAMPLE_BYTES = 64 << 10
+_SAMPLES, _SAMPLE_BYTES = 4, 1 << 10  # of each large tensor, which takes about 2 µs
 
 
-def _fingerprint(request: Request) -> int:
-    tensors = [
-        (*tensor[:3], zlib.crc32(first_bytes(tensor[3], _SAMPLE_BYTES)))
-        for tensor in request.inputs
-    ]
-    return hash((frozenset(tensors), frozenset((request.parameters or {}).items())))
+def fingerprints(request: Request) -> tuple[int, ...]:
+    """One number for the request's inputs, and one for the inputs with each parameter.
+
+    Any one that matches makes a suspect. So a parameter that differs at each try, such as a
+    forwarded trace header, hides nothing, and a parameter that is the poison stays known after an
+    innocent request with the same inputs has been cleared.
+    """
+    if not request.fingerprints:
+        inputs = hash(frozenset((*tensor[:3], _checksum(tensor[3])) for tensor in request.inputs))
+        parameters = list((request.parameters or {}).items())[:_MOST_PARAMETERS]
+        request.fingerprints = inputs, *(hash((inputs, each)) for each in parameters)
+    return request.fingerprints
+
+
+def _checksum(data: Any) -> int:
+    if isinstance(data, DeviceData) or len(data) <= INLINE_BYTES:
+        return zlib.crc32(first_bytes(data, INLINE_BYTES))
+    checksum, last = 0, len(data) - _SAMPLE_BYTES
+    for start in range(0, last + 1, last // (_SAMPLES - 1)):
+        checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES], checksum)
+    return checksum
 
 
 class Quarantine:
-    def __init__(self) -> None:
+    def __init__(self, policies: Message | None = None) -> None:
+        """`policies` is the config's `dynamic_batching`, whose queue policies hold here too."""
         self.suspects: OrderedDict[int, int] = OrderedDict()  # fingerprint -> when, oldest first
-        self.waiting: OrderedDict[int, Request] = OrderedDict()  # by key
+        self.waiting = RequestQueue(policies or config_pb.ModelDynamicBatching())
         self.next_turn_ns = 0  # from then on a suspect runs, whoever else waits
         self._wait_ns = _SHORTEST_WAIT_NS
         self._crashed_ns: int | None = None  # until a stub is back
         self._is_recurring = False  # the last crash was of known suspects
         self._others_asked = False  # since a suspect last ran
+        self._has_cleared = False  # since `release_cleared` last looked
 
     def accuse(self, requests: Iterable[Request], now_ns: int) -> bool:
-        """Says whether any of them is a new suspect."""
-        fingerprints = set(map(_fingerprint, requests))
-        is_news = not fingerprints <= self.suspects.keys()
+        """Makes suspects of the requests that were running in a crash. Says if any is a new one."""
+        accused = list(map(fingerprints, requests))
+        is_news = any(self.suspects.keys().isdisjoint(each) for each in accused)
         self._crashed_ns, self._is_recurring = now_ns, not is_news
-        for fingerprint in fingerprints:
-            self.suspects[fingerprint] = now_ns
-            self.suspects.move_to_end(fingerprint)
+        for each in accused:
+            for fingerprint in each:
+                self.suspects[fingerprint] = now_ns
+                self.suspects.move_to_end(fingerprint)
         while len(self.suspects) > _MOST_SUSPECTS:
             self.suspects.popitem(last=False)
         return is_news
 
-    def detain(self, request: Request, now_ns: int) -> bool:
-        """Takes the request if it is a suspect."""
-        while self.suspects and now_ns > next(iter(self.suspects.values())) + _MEMORY_NS:
-            self.suspects.popitem(last=False)
-        fingerprint = _fingerprint(request)
-        if fingerprint not in self.suspects:
+    def is_suspect(self, request: Request, now_ns: int) -> bool:
+        self._forget_old(now_ns)
+        return not self.suspects.keys().isdisjoint(fingerprints(request))
+
+    def watch(self, suspect: Request) -> None:
+        """Clears the suspect if the model lives through it."""
+        suspect.keeps_inputs = True  # so the next crash is recorded with the inputs as they came
+        if getattr(suspect.sink, "func", None) != self._on_response:  # it may have been put back
+            suspect.sink = partial(self._on_response, suspect.sink)
+
+    def detain(self, request: Request, now_ns: int, *, is_new: bool = True) -> bool:
+        """Takes the request if it is a suspect. A new request may find the queue full."""
+        if not self.is_suspect(request, now_ns):
             self._others_asked = True
             return False
-        self.waiting[request.key] = request
-        request.sink = partial(self._watch, fingerprint, request.sink)
+        self.waiting.add(request, may_refuse=is_new)
+        self.watch(request)
         return True
 
     def postpone(self, now_ns: int) -> None:
         """Call it when a stub is seated."""
         if self._crashed_ns is not None:
-            wait_ns = _WAIT_IN_RESTARTS * (now_ns - self._crashed_ns)
-            self._wait_ns = min(max(wait_ns, _SHORTEST_WAIT_NS), _LONGEST_WAIT_NS)
+            self.yield_for(now_ns - self._crashed_ns, now_ns)
             self._crashed_ns = None
-            self.next_turn_ns = now_ns + self._wait_ns
+
+    def yield_for(self, cost_ns: int, now_ns: int) -> None:
+        """Gives the other requests a longer turn than the time that a suspect has cost them."""
+        self._wait_ns = min(max(_WAIT_IN_RESTARTS * cost_ns, _SHORTEST_WAIT_NS), _LONGEST_WAIT_NS)
+        self.next_turn_ns = now_ns + self._wait_ns
+
+    def has_turn(self, now_ns: int, others_wait: bool) -> bool:
+        gives_way = others_wait or (self._is_recurring and self._others_asked)
+        return bool(self.waiting.size) and (not gives_way or now_ns >= self.next_turn_ns)
 
     def take(self, now_ns: int, others_wait: bool) -> list[Request]:
-        gives_way = others_wait or (self._is_recurring and self._others_asked)
-        if gives_way and now_ns < self.next_turn_ns:
+        if not self.has_turn(now_ns, others_wait):
             return []
         self.next_turn_ns, self._others_asked = now_ns + self._wait_ns, False
-        return [self.waiting.popitem(last=False)[1]]
+        return [self.waiting.pop_first()]
 
-    def release_cleared(self) -> list[Request]:
-        cleared = [
-            each for each in self.waiting.values() if _fingerprint(each) not in self.suspects
-        ]
+    def release_cleared(self, now_ns: int) -> list[Request]:
+        self._forget_old(now_ns)
+        if not self._has_cleared:
+            return []
+        self._has_cleared = False
+        cleared = [each for each in self.waiting if not self.is_suspect(each, now_ns)]
         for request in cleared:
-            del self.waiting[request.key]
+            self.waiting.remove(request)
         return cleared
 
-    def _watch(
-        self,
-        fingerprint: int,
-        onward: Callable[[Request, Response], None],
-        request: Request,
-        response: Response,
+    def _forget_old(self, now_ns: int) -> None:
+        while self.suspects and now_ns > next(iter(self.suspects.values())) + _MEMORY_NS:
+            self.suspects.popitem(last=False)
+            self._has_cleared = True
+
+    def _on_response(
+        self, onward: Callable[[Request, Response], None], request: Request, response: Response
     ) -> None:
         error = response.error
         is_models_own = isinstance(error, ModelError) and not isinstance(error, StubDied)
         if response.final and (error is None or is_models_own):
-            self.suspects.pop(fingerprint, None)
-            self.next_turn_ns = 0  # its turn cost nobody anything
+            for fingerprint in request.fingerprints:
+                self.suspects.pop(fingerprint, None)
+            self._has_cleared = True
+            self.next_turn_ns = 0  # the model did not have to restart
         onward(request, response)

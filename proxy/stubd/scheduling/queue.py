@@ -14,6 +14,11 @@ from stubd.schemas import Message, config_pb
 from stubd_shm.codes import Code
 
 
+def timed_out() -> Rejection:
+    """Clients compare this text with Triton's, so it names no model."""
+    return Rejection("Request timeout expired", Code.UNAVAILABLE)
+
+
 class _Level:
     __slots__ = ("delayed", "delays", "limit", "may_override", "punctual", "timeout_us")
 
@@ -46,9 +51,9 @@ class RequestQueue:
         self._usual = self._level(self._default)
         self.size = 0
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, *, may_refuse: bool = True) -> None:
         level = self._level_for(request)
-        if level.limit and len(level.punctual) + len(level.delayed) >= level.limit:
+        if level.limit and may_refuse and len(level.punctual) + len(level.delayed) >= level.limit:
             raise Rejection(f"Exceeds maximum queue size of {level.limit}", Code.UNAVAILABLE)
         level.punctual[request.key] = request
         self.size += 1

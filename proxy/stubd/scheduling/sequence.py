@@ -19,6 +19,7 @@ from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request, Respo
 from stubd.inference.tensors import detached
 from stubd.scheduling.batcher import Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
+from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence_inputs import Controls, initial_states
 from stubd.scheduling.slots import SlotBatcher
 from stubd.schemas import ModelConfig, config_pb
@@ -78,13 +79,11 @@ class SequenceBatcher(Batcher):
         self._sequences: dict[int | str, _Sequence] = {}
         self._backlog: OrderedDict[int | str, _Sequence] = OrderedDict()
         self._idle_since: OrderedDict[int | str, int] = OrderedDict()  # longest idle first
+        self._deadlines: list[tuple[int, int, int | str]] = []  # a heap of (when, key, sequence id)
         self._why_ended: OrderedDict[int | str, str] = OrderedDict()
         self._endings: list[Ending] = []  # found where they could not be returned
         self._answered: list[Request] = []  # whose new state is known, but not the time
         self._now_ns = 0
-
-    def holds(self, correlation_id: int | str) -> bool:
-        return correlation_id in self._sequences
 
     def add(self, request: Request, now_ns: int) -> None:
         self._now_ns = now_ns
@@ -139,12 +138,13 @@ class SequenceBatcher(Batcher):
             return []  # it has reached the model, so the sequence has no gap
         return self._cut_short(sequence, _CANCELLED, Code.CANCELLED)
 
-    def lose(self, seat: int, cause: str) -> list[Ending]:
+    def remove_seat(self, seat: int, cause: str) -> list[Ending]:
+        self.set_open(seat, False)
         endings = []
         for sequence in list(self._seats[seat].sequences.values()):
-            if sequence.begun or sequence.running:
-                sequence.begun = False  # nobody is left to tell
-                endings += self._cut_short(sequence, f"its state was lost: {cause}", Code.INTERNAL)
+            sequence.begun = False  # nobody is left to tell
+            endings += self._cut_short(sequence, f"its state was lost: {cause}", Code.INTERNAL)
+        del self._seats[seat]
         return endings
 
     def expire(self, now_ns: int) -> list[Ending]:
@@ -158,15 +158,18 @@ class SequenceBatcher(Batcher):
                 break
             reason = f"it was idle for over {self._idle_ns // 1000} microseconds"
             self._cut_short(self._sequences[correlation_id], reason, Code.INVALID_ARG)
+        while self._deadlines and self._deadlines[0][0] <= now_ns:
+            self._expire_in_backlog(*heapq.heappop(self._deadlines)[1:])
         endings, self._endings = self._endings, []
         return endings
 
     def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
         if self._endings:
             return now_ns
-        soonest_ns = None
+        soonest_ns = self._deadlines[0][0] if self._deadlines else None
         if self._idle_since:
-            soonest_ns = next(iter(self._idle_since.values())) + self._idle_ns
+            idle_ns = next(iter(self._idle_since.values())) + self._idle_ns
+            soonest_ns = min(idle_ns, soonest_ns or idle_ns)
         for seat in self._seats.values() if can_take and self.size else ():
             if due_ns := seat.lane.next_due_ns(now_ns):
                 soonest_ns = min(due_ns, soonest_ns or due_ns)
@@ -185,10 +188,14 @@ class SequenceBatcher(Batcher):
                     self._unseat(sequence)
                     self._backlog[sequence.id] = sequence
                     self._backlog.move_to_end(sequence.id, last=False)
+                    for request in sequence.queue:
+                        self._set_deadline(request)
         self._fill_slots()
 
-    def is_tied_to(self, seat: int) -> bool:
-        return bool(self._seats[seat].sequences)
+    def sequence_ids(self, seat: int | None = None) -> Collection[int | str]:
+        if seat is None:
+            return self._sequences.keys()
+        return [sequence.id for sequence in self._seats[seat].sequences.values()]
 
     def seat_of(self, request: Request) -> int | None:
         sequence = self._sequences.get(request.correlation_id)
@@ -199,7 +206,7 @@ class SequenceBatcher(Batcher):
             # Far above the ids that clients count up to, and within every CORRID type's reach.
             request.correlation_id = (1 << 30) + request.key % (1 << 30)
             request.flags = SEQUENCE_START
-        request.inputs = list(map(detached, request.inputs))  # each round gets them as they came
+        request.keeps_inputs = True  # each round gets them as they came
 
     def _enqueue(self, request: Request) -> None:
         sequence = self._sequence_for(request)
@@ -210,8 +217,27 @@ class SequenceBatcher(Batcher):
         if sequence.seat is None:
             self._backlog[sequence.id] = sequence
             self._fill_slots()
+            if sequence.seat is None:
+                self._set_deadline(request)
         elif len(sequence.queue) == 1 and sequence.running is None:
             sequence.seat.lane.add(request, self._now_ns)
+
+    def _set_deadline(self, request: Request) -> None:
+        """As on Triton, a timeout runs only in the backlog: later it would leave a gap."""
+        if not request.timeout_us:
+            return
+        if len(self._deadlines) > 2 * self.size + 64:
+            keys = {each.key for sequence in self._backlog.values() for each in sequence.queue}
+            self._deadlines = sorted({each for each in self._deadlines if each[1] in keys})
+        due_ns = request.received_ns + request.timeout_us * 1000
+        heapq.heappush(self._deadlines, (due_ns, request.key, request.correlation_id))
+
+    def _expire_in_backlog(self, key: int, correlation_id: int | str) -> None:
+        sequence = self._backlog.get(correlation_id)
+        if sequence and any(request.key == key for request in sequence.queue):
+            reason = "the timeout of the corresponding sequence has been expired"  # Triton's words
+            endings = self._cut_short(sequence, reason, Code.UNAVAILABLE, late_key=key)
+            self._endings += [(request, timed_out()) for request, _ in endings]
 
     def _sequence_for(self, request: Request) -> _Sequence:
         model, correlation_id = self._name, request.correlation_id
@@ -310,10 +336,14 @@ class SequenceBatcher(Batcher):
             self._unseat(sequence)
             self._backlog[sequence.id] = sequence
             self._fill_slots()
+            for request in sequence.queue:
+                self._set_deadline(request)
         else:
             self._remove(sequence)
 
-    def _cut_short(self, sequence: _Sequence, reason: str, code: Code) -> list[Ending]:
+    def _cut_short(
+        self, sequence: _Sequence, reason: str, code: Code, late_key: int = 0
+    ) -> list[Ending]:
         """Ends a sequence early. A new one of the same id that waits behind it is kept."""
         if sequence.seat is not None and (sequence.begun or sequence.running):
             self._abandoned(sequence.seat.number, sequence.id)
@@ -323,12 +353,15 @@ class SequenceBatcher(Batcher):
         if len(self._why_ended) > _REMEMBERED_ENDINGS:
             self._why_ended.popitem(last=False)
         error = self._ended(sequence.id, reason, code)
-        # Whatever precedes a cancelled request goes with it, its own START included.
+        # Whatever precedes a cancelled or late request goes with it, its own START included.
         queue = list(sequence.queue)
-        last_gap = max((index for index, each in enumerate(queue) if each.ended), default=-1)
+        gaps = (index for index, each in enumerate(queue) if each.ended or each.key == late_key)
+        last_gap = max(gaps, default=-1)
         endings: list[Ending] = []
         for index, request in enumerate(queue):
-            if index > last_gap and (self.holds(sequence.id) or request.flags & SEQUENCE_START):
+            if index > last_gap and (
+                sequence.id in self._sequences or request.flags & SEQUENCE_START
+            ):
                 self._enqueue(request)
             elif not request.ended:
                 endings.append((request, error))

@@ -31,7 +31,7 @@ class JoinedRepository(Repository):
     def __init__(self, services: Services) -> None:
         super().__init__(services)
         check_local_backends(services.settings)
-        self._upstream = Upstream(services, self._publish)
+        self._upstream = Upstream(services, self.publish)
         self._left: dict[Path, list[str]] = {}  # the models left to Triton, by repository
 
     def models(self) -> Iterator[Model]:
@@ -110,7 +110,7 @@ class JoinedRepository(Repository):
         for model in self._upstream.models.get(name, {}).values():
             model.revision += 1  # its weights may be new, which no config shows
         await self._await_change()
-        return self._publish()
+        return self.publish()
 
     async def unload(self, name: str, unload_dependents: bool = False) -> None:
         if name in self._entries:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stubd.errors import ServingError, StillLoading
+from stubd.faults import as_serving_error
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.request import Request, Response
+from stubd.supervision.deadlocks import Wait
 from stubd.supervision.link import Link, Message
+from stubd.tasks import once_a_turn
 from stubd_shm import messages
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
+    from stubd.repository.repository import Repository
     from stubd.scheduling.limiter import Claim
     from stubd.supervision.stub import Stub
 
 
 class Call(Request):
     __slots__ = (
-        "awaits_load",
         "batch",
         "callee",
         "calls",
+        "charged",
         "claim",
         "number",
         "parents",
@@ -35,7 +41,7 @@ class Call(Request):
         self.number = number
         self.callee = callee
         self.from_model = True
-        self.awaits_load = False
+        self.charged = 0  # against the bytes in flight
         self.parents: list[Request] = []
         self.batch: int | None = None  # that the stub was running when the call was made
         self.claim: Claim | None = None
@@ -49,6 +55,20 @@ class Call(Request):
         return max(self.unread - messages.REPORT_CONSUMED_BYTES, 0)  # that much may have been read
 
 
+class _AwaitedLoad:
+    """Holds a call while its callee loads. That load's warm-up may itself be waiting for a call."""
+
+    def __init__(self, repository: Repository, callee: str) -> None:
+        self._repository = repository
+        self._callee = callee
+
+    def withdraw(self, request: Request) -> None:
+        pass
+
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        return any(stub in stuck for stub in self._repository.loading_stubs(self._callee))
+
+
 class Calls:
     def __init__(self, stub: Stub, link: Link) -> None:
         """`link` is the stub's own, or that of one of its forked workers."""
@@ -58,6 +78,8 @@ class Calls:
         self._gpu = self._services.memory.gpu
         self._open: dict[int, Call] = {}
         self._closed = False
+        self._cancelled_parents: set[Request] = set()
+        self._sweep_soon = once_a_turn(self._services.loop, self._cancel_unwanted)
         link.handlers |= {
             messages.CALL: self._on_call,
             messages.CANCEL_CALL: self._on_cancel,
@@ -67,8 +89,14 @@ class Calls:
 
     def cancel_under(self, parent: Request) -> None:
         """Cancels the calls that no request has a use for, now that this one is cancelled."""
+        if self._open:
+            self._cancelled_parents.add(parent)
+            self._sweep_soon()
+
+    def _cancel_unwanted(self) -> None:
+        cancelled, self._cancelled_parents = self._cancelled_parents, set()
         for call in list(self._open.values()):
-            if parent in call.parents and all(each.ended for each in call.parents):
+            if all(each.ended for each in call.parents) and not cancelled.isdisjoint(call.parents):
                 call.cancel()
 
     def close(self) -> None:
@@ -77,30 +105,34 @@ class Calls:
             call.cancel()
 
     def answer(self, call: Call, response: Response) -> None:
-        self._stub.waits.forget(call)
+        self._services.deadlocks.forget(call)
         if not response.final:
             call.unread += response.size
             return self._send(call, response)
-        del self._open[call.number]
-        if call.claim is None:
+        self._open.pop(call.number, None)
+        self._services.budget.used -= call.charged
+        claim, call.claim, call.charged = call.claim, None, 0
+        if claim is None:
             return self._send(call, response)
-        return self._services.limiter.call_ended(call.claim, partial(self._send, call, response))
+        return self._services.limiter.call_ended(claim, partial(self._send, call, response))
 
     def _send(self, call: Call, response: Response) -> None:
-        if not self._closed:
-            outputs, error = response.outputs, response.error
+        if self._closed:
+            return None
+        outputs, error, final = response.outputs, response.error, response.final
+        try:
             if outputs and call.preferred_gpu is not None:
                 outputs = [self._gpu.preferably_on(call.preferred_gpu, each) for each in outputs]
-            self._link.send(
-                (
-                    messages.CALL_RESPONSE,
-                    call.number,
-                    outputs and self._link.lend(outputs),
-                    error and (error.message, int(error.code)),
-                    response.parameters,
-                    response.final,
-                )
-            )
+            records = outputs and self._link.lend(outputs)
+        except Exception as fault:
+            records, error = None, as_serving_error(fault)
+            if not final:
+                return call.cancel(error)
+        failure = error and (error.message, int(error.code))
+        self._link.send(
+            (messages.CALL_RESPONSE, call.number, records, failure, response.parameters, final)
+        )
+        return None
 
     def _on_call(self, message: Message) -> None:
         _, number, name, version, request_id, tensors, outputs, extras, streams, at, parents = (
@@ -111,6 +143,11 @@ class Calls:
         call.id, call.outputs = request_id, outputs or None
         try:
             call.inputs = self._link.adopt(tensors, {})
+            size = REQUEST_OVERHEAD_BYTES
+            for tensor in call.inputs:
+                size += len(tensor[3])
+            self._services.budget.charge(size)
+            call.charged = size
         except ServingError as unsent:
             return call.fail(unsent)
         if self._gpu.pools:
@@ -129,16 +166,21 @@ class Calls:
         return self._start(call, "" if version < 0 else str(version), streams)
 
     def _start(self, call: Call, version: str, streams: bool) -> None:
-        call.awaits_load = False
         if call.ended:
-            return None
+            return
+        call.holder, repository = None, self._services.repository
         try:
-            model = self._services.repository.find(call.callee, version, self._stub.model.namespace)
-        except StillLoading as loading:
-            call.awaits_load = True
-            return loading.then(partial(self._start, call, version, streams))
+            model = repository.find(call.callee, version, self._stub.model.namespace)
         except ServingError as error:
-            return call.fail(_not_ready(call, error))
+            retry = partial(self._start, call, version, streams)
+            if self._stub.is_starting and repository.after_load(call.callee, retry):
+                call.holder = _AwaitedLoad(repository, call.callee)
+            elif isinstance(error, StillLoading):
+                call.holder = _AwaitedLoad(repository, call.callee)
+                error.then(retry)
+            else:
+                call.fail(_not_ready(call, error))
+            return
         try:
             if model.decoupled and not streams:
                 raise ServingError(
@@ -148,8 +190,8 @@ class Calls:
                     Code.UNSUPPORTED,
                 )
             model.infer(call)
-        except ServingError as error:
-            call.fail(error)
+        except Exception as error:
+            call.fail(as_serving_error(error))
 
     def _on_cancel(self, message: Message) -> None:
         if call := self._open.get(message[1]):
@@ -163,23 +205,22 @@ class Calls:
         _, number, batch, whole_instance = message
         stub, call = self._stub, self._open.get(number)
         if call is None:
-            return None
-        if call.awaits_load and stub.is_starting and batch is not None:
-            return call.cancel(_not_ready(call, ServingError("it is loading", Code.UNAVAILABLE)))
+            return
         if self._link is not stub.link:
             # A worker cannot see its stub's threads. A batch as old as the call is likely waiting.
             batch, whole_instance = call.batch, False
-        if stub.waits.note(call, batch, whole_instance):
-            call.cancel(
-                ServingError(
-                    f"deadlock: the call from model '{stub.model.name}' to model '{call.callee}' "
-                    "can never be served, because every instance that could run it is itself "
-                    "waiting for a call. Raise count in instance_group, or write `async def "
-                    "execute` with async_exec() and MAX_CONCURRENT_EXECUTES.",
-                    Code.UNAVAILABLE,
-                )
+        if isinstance(call.holder, _AwaitedLoad):
+            cause = "it is loading, and its warm-up is waiting for this call"
+            error = _not_ready(call, ServingError(cause, Code.UNAVAILABLE))
+        else:
+            error = ServingError(
+                f"deadlock: the call from model '{stub.model.name}' to model '{call.callee}' "
+                "can never be served, because every instance that could run it is itself "
+                "waiting for a call. Raise count in instance_group, or write `async def "
+                "execute` with async_exec() and MAX_CONCURRENT_EXECUTES.",
+                Code.UNAVAILABLE,
             )
-        return None
+        self._services.deadlocks.note(call, Wait(stub, batch, whole_instance, error))
 
 
 def _not_ready(call: Call, cause: ServingError) -> ServingError:

@@ -114,7 +114,8 @@ class Forkers:
     async def ready_for(self, environment: Environment) -> Forker:
         """Call `fork` on it before the next `await`."""
         variables = frozenset(environment.variables.items())
-        key = environment.python, environment.packages, variables, os.getcwd()
+        directory = os.readlink("/proc/self/cwd")  # unlike getcwd, fine if it has been removed
+        key = environment.python, environment.packages, variables, directory
         self._forkers = {each: one for each, one in self._forkers.items() if not one.is_closed}
         forker = self._forkers.get(key) or self._forkers.setdefault(key, Forker(environment))
         with forker.wanted():

@@ -29,6 +29,7 @@ class Guest:
         self.calls = Calls(stub, link)
         self._methods: dict[str, Callable[..., Any]] = {
             "execute_is_async": stub.allow_overlap,
+            "pin_module": stub.files.pin,
             "load_model": self._load_model,
             "unload_model": repository.unload,
             "is_model_ready": repository.is_model_ready,
@@ -45,9 +46,17 @@ class Guest:
         }
         link.handlers |= {
             messages.LOGGED: lambda _: stub.process.output.read(),
-            messages.TELL: lambda message: self._methods[message[1]](*message[2]),
+            messages.TELL: self._on_tell,
             messages.ASK: lambda message: spawn(self._answer(message)),
         }
+
+    def _on_tell(self, message: Message) -> None:
+        _, name, arguments = message
+        method = self._methods[name]
+        try:
+            method(*arguments)
+        except Exception:
+            log.exception(f"internal error in {name}", extra=about(self._stub.name))
 
     async def _answer(self, message: Message) -> None:
         _, key, method, arguments = message

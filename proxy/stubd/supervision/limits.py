@@ -20,6 +20,7 @@ class Limits:
     requests: int
     spares: int
     concurrent_executes: int
+    isolates_errors: bool  # the requests of a batch that raised run again, each alone
     grace_seconds: float  # for a stub that is stopped or does not answer its health flag
 
     @classmethod
@@ -47,8 +48,24 @@ class Limits:
             int(number("MAX_REQUESTS", settings.max_requests, whole=True)),
             int(number("SPARE_INSTANCES", 0, whole=True)),
             int(number("MAX_CONCURRENT_EXECUTES", 1, whole=True)) or 1,
+            _isolates_errors(config),
             float(python.get("stub-timeout-seconds", 30)),
         )
         if settings.debug:  # for every model, since any may be waiting for the one that is paused
             return replace(limits, execute_seconds=0, initialize_seconds=0, grace_seconds=0)
         return limits
+
+
+def _isolates_errors(config: ModelConfig) -> bool:
+    if "ISOLATE_ERRORS" not in config.parameters:
+        return False
+    subject = f"parameter ISOLATE_ERRORS of model '{config.name}'"
+    text: str = config.parameters["ISOLATE_ERRORS"].string_value
+    if text.lower() not in ("true", "false"):
+        raise ServingError(f"{subject} must be true or false, not {text!r}")
+    if text.lower() == "true" and config.HasField("sequence_batching"):
+        raise ServingError(
+            f"{subject} cannot go with sequence_batching: a request that ran twice would change "
+            "its sequence's state twice. Catch the exception in execute() instead."
+        )
+    return text.lower() == "true"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stubd.errors import ServingError
+from stubd.faults import as_serving_error
 from stubd.gpu.borrower import Borrower
 from stubd.gpu.data import DeviceData
 from stubd.gpu.pool import Arena
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from stubd.services import Services
 
 Message = tuple[Any, ...]
-Adopted = dict[int, memoryview]  # the blocks that one message has named so far, by address
+# The blocks that one message has named so far, by address, or why one could not be mapped.
+Adopted = dict[int, memoryview | str]
 
 
 class Link:
@@ -30,6 +32,7 @@ class Link:
         """`on_garbage` must end the other process: nothing more that it says can be trusted."""
         self._loop = services.loop
         self._allocator = services.memory.allocator
+        self._gpu = services.memory.gpu
         self._on_garbage = on_garbage
         descriptors = Descriptors.around(segment)
         try:
@@ -44,7 +47,7 @@ class Link:
         self.handlers: dict[int, Callable[[Message], object]] = {
             messages.RELEASE: lambda message: self.lent.pop(message[1])
         }
-        self.outbox: list[Message] = []  # whoever appends here must see to a flush
+        self.outbox: list[bytes] = []  # packed messages; whoever appends here must see to a flush
         self.messages_received = 0
         self._unsent: deque[bytes | memoryview] = deque()
         self._awaiting_room = self.closed = self._deaf = False
@@ -52,14 +55,18 @@ class Link:
 
     def send(self, message: Message) -> None:
         """Sends with all else that this turn of the loop has to say, in one wake-up."""
-        if not self.outbox:
-            self._loop.call_soon(self.flush)
-        self.outbox.append(message)
+        if not self.closed:
+            if not self.outbox:
+                self._loop.call_soon(self.flush)
+            self.outbox.append(self.channel.pack(message))
 
     def flush(self) -> None:
         outbox = self.outbox
         if outbox and not self.closed:
-            self._unsent.append(b"".join(map(self.channel.pack, outbox)))
+            try:
+                self._unsent.append(b"".join(outbox))
+            except MemoryError:
+                self._unsent += outbox
             if not self._awaiting_room:
                 self._write()
         outbox.clear()
@@ -71,15 +78,29 @@ class Link:
         try:
             for message in self.channel.receive():
                 self.messages_received += 1
-                handlers[message[0]](message)
+                try:
+                    handlers[message[0]](message)
+                except (MemoryError, OSError):  # the proxy's own trouble, which no message causes
+                    log.exception("internal error while handling a stub's message")
         except Exception:
             log.exception("a stub sent a message that cannot be handled")
             self._stop_listening()
             self._on_garbage()
 
-    def lend(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
-        """Tensors as a message has them. The caller must not let anybody else see their blocks."""
-        return [(name, kind, shape, self._lend_data(data)) for name, kind, shape, data in tensors]
+    def lend(self, tensors: Sequence[Tensor], *, copies: bool = False) -> Sequence[Any]:
+        """Tensors as a message has them. It lends either all of them or, if it raises, none.
+
+        The other process may write to what it is lent. With `copies` it gets blocks of its own;
+        otherwise the caller must not let anybody else see the tensors' blocks.
+        """
+        records = []
+        try:
+            for name, datatype, shape, data in tensors:
+                records.append((name, datatype, shape, self._lend_data(data, copies)))
+        except Exception:
+            self.take_back(records)
+            raise
+        return records
 
     def lend_device(self, data: DeviceData) -> tuple[int, int, int, bytes]:
         arena = data.allocation
@@ -100,13 +121,14 @@ class Link:
     def adopt(self, records: Sequence[Any], adopted: Adopted) -> Sequence[Tensor]:
         """The reverse of `lend`. What a stub wrote is input, so each place is checked.
 
-        It raises ServingError if the stub could not send one of them, having taken the others.
+        If the stub could not send a tensor, or the proxy cannot map it, this takes the others and
+        then raises ServingError.
         """
         tensors = [
             (name, datatype, shape, self._adopt_data(data, adopted))
             for name, datatype, shape, data in records
         ]
-        for name, _, _, data in records:
+        for name, _, _, data in tensors:
             if type(data) is str:
                 raise ServingError(f"cannot send tensor '{name}': {data}", Code.UNAVAILABLE)
         return tensors
@@ -123,7 +145,7 @@ class Link:
         self.handlers = {}
         self.zone.retire()
         self.channel.close()
-        del self.channel  # its mapping holds a descriptor, and should not wait for the collector
+        del self.channel  # its mapping should not wait for the collector
 
     def _stop_listening(self) -> None:
         if not self._deaf:
@@ -145,29 +167,33 @@ class Link:
             else:
                 self._loop.remove_reader(writer.freed)
 
-    def _lend_data(self, data: bytes | memoryview | DeviceData) -> object:
+    def _lend_data(self, data: bytes | memoryview | DeviceData, copies: bool) -> object:
         if isinstance(data, DeviceData):
-            return self.lend_device(data)
+            return self.lend_device(self._gpu.copy(data, data.device) if copies else data)
         if len(data) <= INLINE_BYTES:
             return data
-        if type(data) is not memoryview or (address := address_of(data)) is None:
+        if copies or type(data) is not memoryview or (address := address_of(data)) is None:
             block = self._allocator.copy(data)
             address, data = block.address, block.data
         self.lent[address] = data
         return address, len(data)
 
-    def _adopt_data(self, data: Any, adopted: Adopted) -> bytes | memoryview:
-        if type(data) is bytes:
+    def _adopt_data(self, data: Any, adopted: Adopted) -> Any:
+        """The tensor's bytes, or as text the reason why there are none."""
+        if type(data) is bytes or type(data) is str:
             return data
-        if type(data) is str:
-            return b""
         address, size, offset, length = data
-        if address not in adopted:
-            moved_back = address in self.lent
-            adopted[address] = (
-                self.lent.pop(address) if moved_back else self.zone.adopt(address, size)
-            )
+        if address in self.lent and address not in adopted:
+            adopted[address] = self.lent.pop(address)
+        elif address not in adopted:
+            try:
+                adopted[address] = self.zone.adopt(address, size)
+            except (MemoryError, OSError) as error:
+                adopted[address] = as_serving_error(error).message
+                self.send((messages.FREE, address))
         block = adopted[address]
+        if isinstance(block, str):
+            return block
         if not 0 <= offset <= offset + length <= len(block):
             raise ValueError(f"{length} bytes at offset {offset} of a block of {len(block)}")
         return block[offset : offset + length]

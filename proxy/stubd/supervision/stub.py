@@ -18,8 +18,8 @@ from stubd.supervision.crashes import Cause, Crash, StubDied, natural_cause
 from stubd.supervision.forker import Forker
 from stubd.supervision.guests import Guest, Workers
 from stubd.supervision.link import Link, Message
+from stubd.supervision.model_files import ModelFiles
 from stubd.supervision.process import Process
-from stubd.supervision.waits import Waits
 from stubd.supervision.watchdog import Watchdog
 from stubd.supervision.workload import Workload
 from stubd_shm import messages
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from stubd.scheduling.dispatcher import Dispatcher, Seat
     from stubd.supervision.stub_model import StubModel
 
+LEAST_SECONDS_TO_FINALIZE = 5.0
 _READINESS_SECONDS = 5.0
 _SECONDS_TO_EXIT = 2.0
 _LOOK_SECONDS, _LOOKS_WHILE_STARTING = 0.02, 250
@@ -42,9 +43,10 @@ class Stage(enum.Enum):
 
 
 class Stub(Workload):
-    def __init__(self, model: StubModel, name: str, forker: Forker) -> None:
+    def __init__(self, model: StubModel, name: str, forker: Forker, files: ModelFiles) -> None:
         services = model.services
         self.name = name
+        self.files = files
         self.stage = Stage.STARTING
         self.args: dict[str, str] = {}
         self.facts: dict[str, Any] = {}  # its interpreter, and the class's optional hooks
@@ -52,6 +54,7 @@ class Stub(Workload):
         self.awaits_turn = True  # to import or to initialize; no time limit runs meanwhile
         self.crash: Crash | None = None
         self.on_crash: Callable[[Stub, Crash], None] | None = None
+        self.on_responsive: Callable[[], None] | None = None
         self.exited: asyncio.Future[None] = services.loop.create_future()
 
         self._reply: asyncio.Future[Message] | None = None
@@ -72,7 +75,6 @@ class Stub(Workload):
         super().__init__(model, link)
         model.stubs.add(self)
         self.metrics: Account = services.custom_metrics.account_for(model)
-        self.waits = Waits(self)
         self.watchdog = Watchdog(self)
         self._guest = Guest(self, link)
         self._workers = Workers(self)
@@ -118,6 +120,7 @@ class Stub(Workload):
 
     def take_seat(self, dispatcher: Dispatcher, seat: Seat) -> None:
         self._dispatcher, self.seat = dispatcher, seat
+        self.link.send((messages.SEATED,))
         self._review()
 
     async def stop(self, seconds: float) -> None:
@@ -159,9 +162,10 @@ class Stub(Workload):
         self.link.send((messages.CANCEL, request.key))
         for guest in self._guest, *self._workers.guests:
             guest.calls.cancel_under(request)
+        self.model.progress.notify()
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
-        return self.waits.blocks(request, stuck)
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        return request in stuck
 
     def set_responsive(self, responsive: bool) -> None:
         if responsive != self.responsive:
@@ -169,6 +173,8 @@ class Stub(Workload):
             news = "answers again" if responsive else "does not answer; it gets no work for now"
             log.warning(f"the stub (pid {self.process.pid}) {news}", extra=about(self.name))
             self._review()
+            if self.on_responsive is not None:
+                self.on_responsive()
 
     def set_verbose(self) -> None:
         self.link.send((messages.SET_VERBOSE, self.model.services.settings.log_verbose > 0))
@@ -202,7 +208,9 @@ class Stub(Workload):
 
     def _on_load_failed(self, message: Message) -> None:
         self.stage = Stage.STOPPING
-        self.process.output.record(logging.ERROR, message[2])
+        self.facts = message[3]
+        if not self.facts["before_numpy"]:  # otherwise the import gets another try
+            self.process.output.record(logging.ERROR, message[2])
         self._fail_reply(ServingError(self.model.environment.with_advice(message[1])))
         # It would exit by itself, but for any thread that `initialize` left running.
         self._loop.call_later(_SECONDS_TO_EXIT, self.discard)
@@ -242,11 +250,12 @@ class Stub(Workload):
             error = StubDied(f"model '{self.model.name}' failed: {error.message}", error.code)
             if self.on_crash is not None:
                 self.on_crash(self, self.crash)
-        requests, self.open = self.open, {}
-        fail_all(requests.values(), error)
+        fail_all(self.open.values(), error)
+        self.open.clear()
         self.link.close()
         self.model.services.segments.remove(self.segment)
         self.exited.set_result(None)
+        self.model.progress.notify()
 
     def _why_gone(self) -> ServingError:
         if self.crash is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -66,8 +65,9 @@ async def _run(stub: Stub, requests: list[_WarmupRequest]) -> None:
     stub.flush()
     # Not by their endings: a sender may answer before `execute` returns, and a request that the
     # model reschedules has none.
-    while stub.is_busy and not any(request.error for request in requests):
-        await asyncio.sleep(0.001)
+    await stub.model.progress.until(
+        lambda: not stub.is_busy or any(request.error for request in requests)
+    )
     if error := next((request.error for request in requests if request.error), None):
         raise error
     stub.requests_taken, stub.has_worked = 0, False

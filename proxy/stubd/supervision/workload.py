@@ -14,7 +14,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from stubd.errors import ModelError, ServingError
+from stubd.faults import as_serving_error
 from stubd.inference.request import Request, Response, fail_all
+from stubd.scheduling.quarantine import fingerprints
 from stubd.supervision.link import Adopted, Link, Message
 from stubd.supervision.pacing import Pacing
 from stubd_shm import messages
@@ -41,11 +43,11 @@ class Workload(ABC):
         self.link = link
         self.seat: Seat | None = None
         self.on_worn_out: Callable[[str, str], None] | None = None
-        self.pacing = Pacing(model.services, link)
 
         # Sent and not yet done, oldest first: the requests, and the message's records of them.
         self.batches: dict[int, tuple[Sequence[Request], list[Any]]] = {}
         self.open: dict[int, Request] = {}  # that it has not ended, cancelled ones included
+        self.pacing = Pacing(model.services, link, self.open, self._has_queue)
         self.requests_taken = 0
         self.has_worked = False
         self.concurrency = 1  # batches that may run at once
@@ -68,7 +70,7 @@ class Workload(ABC):
     def withdraw(self, request: Request) -> None: ...
 
     @abstractmethod
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool: ...
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool: ...
 
     @property
     def is_busy(self) -> bool:
@@ -81,40 +83,54 @@ class Workload(ABC):
             worn_out(cause, reason)
 
     def start(self, batch: Sequence[Request]) -> None:
-        """Sends a batch with the next `flush`."""
-        records = []
+        """Sends a batch with the next `flush`.
+
+        If that cannot be done, as when memory runs out, this fails the request that was the
+        trouble, sends nothing, and raises. The other requests are then still the caller's.
+        """
+        records: list[Any] = []
+        try:
+            for request in batch:
+                inputs: Sequence[Any] = request.inputs
+                if request.extra_inputs:
+                    inputs = [*inputs, *request.extra_inputs]
+                for tensor in inputs:
+                    if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
+                        if not request.may_be_on_device:
+                            fingerprints(request)  # while the model has not written to the inputs
+                        inputs = self.link.lend(inputs, copies=request.keeps_inputs)
+                        break
+                extras = None
+                if (
+                    request.correlation_id
+                    or request.parameters
+                    or request.timeout_us
+                    or request.trace
+                    or request.flags
+                ):
+                    trace = request.trace and request.trace.context
+                    extras = (
+                        request.correlation_id,
+                        request.flags,
+                        request.timeout_us,
+                        request.parameters,
+                        trace,
+                    )
+                outputs, on_device = request.outputs, request.device_outputs
+                records.append((request.key, request.id, inputs, outputs, extras, on_device))
+            key = batch[0].key
+            self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
+        except Exception as fault:
+            for record in records:
+                self.link.take_back(record[2])
+            error = as_serving_error(fault)
+            is_one = len(records) < len(batch) and request.key > 0  # a filler is nobody's request
+            fail_all([request] if is_one else batch, error)
+            raise error from None
         for request in batch:
             request.holder = self
             self.open[request.key] = request
-            inputs: Sequence[Any] = request.inputs
-            if request.extra_inputs:
-                inputs = [*inputs, *request.extra_inputs]
-            for tensor in inputs:
-                if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
-                    inputs = self.link.lend(inputs)
-                    break
-            extras = None
-            if (
-                request.correlation_id
-                or request.parameters
-                or request.timeout_us
-                or request.trace
-                or request.flags
-            ):
-                trace = request.trace and request.trace.context
-                extras = (
-                    request.correlation_id,
-                    request.flags,
-                    request.timeout_us,
-                    request.parameters,
-                    trace,
-                )
-            records.append(
-                (request.key, request.id, inputs, request.outputs, extras, request.device_outputs)
-            )
-        key = batch[0].key
         self.batches[key] = batch, records
-        self.link.outbox.append((messages.EXECUTE, key, records))
         self._unticketed += 1
         self.requests_taken += len(batch)
         if 0 < self.model.limits.requests <= self.requests_taken:
@@ -162,6 +178,9 @@ class Workload(ABC):
         self.concurrency = sys.maxsize if self.model.decoupled else limit
         self._recount_room()
 
+    def _has_queue(self) -> bool:
+        return self._dispatcher is not None and self._dispatcher.queue_depth > 0
+
     def _set_takes_work(self, takes_work: bool) -> None:
         self._takes_work = takes_work
         self._recount_room()
@@ -171,8 +190,7 @@ class Workload(ABC):
         batches, self.batches = self.batches, {}
         self.has_worked = self.has_worked or bool(batches)
         if self._dispatcher is not None and self.seat is not None:
-            for batch, _ in batches.values():
-                self._dispatcher.batch_lost(self.seat, batch)
+            self._dispatcher.batches_lost(self.seat, len(batches), list(self.open.values()))
 
     def _recount_room(self) -> None:
         had_room = self.slots
@@ -201,18 +219,23 @@ class Workload(ABC):
     # Messages.
 
     def _on_done(self, message: Message) -> None:
-        _, key, responses, again, times = message
+        _, key, responses, again, times, isolated = message
         batch, _ = self.batches.pop(key)
         self.has_worked = True
         took_ns, before_ns = times[3] - times[0], self._batch_ns
         self._batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
         if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
             self._recount_room()
-        for request_key in again:
+        for request_key in again or isolated:
             if (request := self.open.pop(request_key, None)) and request.ended:
                 self.link.send((messages.FORGET, request_key))
         if self._dispatcher is not None and self.seat is not None:
-            self._dispatcher.batch_done(self.seat, batch, again, times)
+            try:
+                self._dispatcher.batch_done(self.seat, batch, again, times)
+                if isolated:
+                    self._dispatcher.run_alone([each for each in batch if each.key in isolated])
+            except Exception as fault:
+                fail_all(batch, as_serving_error(fault))
         self._respond(responses)
 
     def _respond(self, responses: Sequence[Message]) -> None:
@@ -224,20 +247,26 @@ class Workload(ABC):
                 if type(data) is not bytes or declared_shapes.get((name, datatype, shape)) != shape:
                     try:
                         outputs = signature.as_declared(self.link.adopt(outputs, adopted))
-                    except ServingError as unsent:
+                    except (ServingError, MemoryError) as fault:
+                        unsent = as_serving_error(fault)
                         outputs, error = None, (unsent.message, unsent.code)
                     break
             request = self.open.pop(key, None) if final else self.open.get(key)
             if request is None:
                 continue
+            if not final and self.pacing.held:
+                self.pacing.served.add(key)
             if not request.ended:
                 failure = error and ModelError(error[0], Code(error[1]))
                 request.respond(Response(outputs, failure, parameters, final))
             elif final:
                 self.link.send((messages.FORGET, key))
+        if self.model.progress.waiters:
+            self.model.progress.notify()
 
     def _on_skipped(self, _message: Message) -> None:
         self._skips_owed -= 1
+        self.model.progress.notify()
         self._recount_room()
 
     def _on_need_credit(self, message: Message) -> None:

@@ -22,6 +22,7 @@ class InferenceResponseSender:
     __slots__ = (
         "__weakref__",
         "_closed",
+        "_has_sent",
         "_is_parked",
         "_key",
         "_owes_ending",
@@ -44,7 +45,7 @@ class InferenceResponseSender:
         self._key = key
         self._requested = requested
         self._to_device = to_device
-        self._closed = self._taken = self._is_parked = False
+        self._closed = self._taken = self._is_parked = self._has_sent = False
         self._owes_ending = True
         self._unpaced_bytes = 0
         self.responses: list[InferenceResponse] = []
@@ -64,7 +65,7 @@ class InferenceResponseSender:
             if self._owes_ending:
                 responder.link.send((messages.RESPONSE, key, None, None, None, True))
         else:
-            final = final or not responder.decoupled
+            final, self._has_sent = final or not responder.decoupled, True
             encoded = responder.encode(key, self._requested, self._to_device, response, final)
             responder.link.send((messages.RESPONSE, *encoded))
             self._unpaced_bytes += messages.RESPONSE_OVERHEAD_BYTES

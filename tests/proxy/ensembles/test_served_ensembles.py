@@ -208,3 +208,17 @@ def test_a_graph_that_cannot_work_fails_its_load_and_says_where(server, name):
     assert row["state"] == "UNAVAILABLE"
     for words in BROKEN[name][1]:
         assert words in row["reason"]
+
+
+def test_an_output_is_classified_with_the_labels_of_the_step_that_made_it(serve):
+    config = declare("input", "IN") + declare("output", "OUT", more='label_filename: "labels"')
+    models = {"inner": ensemble("labelled IN OUT"), "outer": ensemble("inner IN OUT")}
+    server = serve(models | {"labelled": model(config=config) | {"labels": "cat\ndog\n"}})
+    body = {
+        "inputs": [{"name": "IN", "datatype": "INT64", "shape": [2], "data": [3, 8]}],
+        "outputs": [{"name": "OUT", "parameters": {"classification": 1}}],
+    }
+    for name in models:
+        assert server.post(f"/v2/models/{name}/infer", body).json()["outputs"][0]["data"] == [
+            "8:1:dog"
+        ]

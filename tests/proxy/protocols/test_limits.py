@@ -8,7 +8,7 @@ import grpc
 import psutil
 import pytest
 
-from stubd.protocols.frontend import REQUEST_OVERHEAD_BYTES
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.protocols.stalls import WriteWatch
 from tests.support.models import model
 from tests.support.waiting import wait_until

@@ -143,8 +143,7 @@ class Simulation:
     def crash(self, seat):
         while len(self.staged[seat]) > 1:
             self.recall(seat)
-        self.batcher.set_open(seat, False)
-        self.end(self.batcher.lose(seat, "killed"))
+        self.end(self.batcher.remove_seat(seat, "killed"))
         for request in itertools.chain(*self.staged[seat]):
             request.fail(ModelError("killed"))
         self.staged[seat], self.memory[seat] = [], {}

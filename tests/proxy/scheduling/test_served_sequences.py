@@ -273,3 +273,18 @@ def test_each_of_several_fillers_has_zeros_of_its_own(serve):
     for key, fillers in (4, 3), (1, 0), (3, 2), (4, 3):
         seen = server.infer("slots", "grpc", at(key), IN=large)["OUT"]
         assert seen.tolist() == [[0] * fillers + [1]]
+
+
+def test_a_timeout_ends_a_sequence_in_the_backlog_but_not_one_that_has_a_slot(serve):
+    config = signature("INT64") + f"sequence_batching {{ {LONG} }}"
+    server = serve({"m": model("BASE = 0" + SUMS, config)})
+    seated, waiting = Stream(server), Stream(server)
+    seated.send("m", {"sequence_id": 1, "sequence_start": True}, IN=[-1])
+    seated.send("m", {"sequence_id": 1, "timeout": 1000}, IN=[5])
+    server.wait_at_gate("sum")
+    waiting.send("m", {"sequence_id": 2, "sequence_start": True, "timeout": 50_000}, IN=[1])
+    assert waiting.next().message() == "Request timeout expired"
+    waiting.send("m", {"sequence_id": 2}, IN=[1])
+    assert "must specify the START flag" in str(waiting.next())
+    server.open_gate("sum")
+    assert seated.values(2) == [[-1], [4]]

@@ -174,3 +174,18 @@ def test_a_failed_warm_up_fails_the_load_with_the_sample_and_the_cause(server, n
 def test_a_rescheduled_warm_up_request_does_not_hang_the_load(server):
     load(server, "warm_reschedules")
     assert server.is_ready("warm_reschedules")
+
+
+def test_a_stub_is_replaced_after_the_working_directory_was_deleted(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    server = serve({"m": faulty()})
+    monkeypatch.undo()
+    tmp_path.rmdir()
+    kill(old := ask(server, "m"))
+    assert ask(server, "m") != old
+
+
+def test_the_server_starts_in_a_working_directory_that_was_deleted(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert ask(serve({"m": faulty()}), "m")

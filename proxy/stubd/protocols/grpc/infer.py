@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.frontend import REQUEST_OVERHEAD_BYTES
 from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,

@@ -7,11 +7,11 @@ from typing import cast
 
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.request import Request
 from stubd.memo import Memo
 from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import (
-    REQUEST_OVERHEAD_BYTES,
     STALLED_REQUEST_SECONDS,
     Frontend,
     forwarded,
@@ -59,6 +59,7 @@ class HttpConnection(Connection):
         self._parser: Head | ChunkParser | None = None
         self._body: memoryview | None = None
         self._filled = self._charged = 0
+        self._unsent = 0  # the part of `_charged` that is for the answer
         self._is_busy = self._is_answered = self._awaits_body = self._is_streaming = False
         self._stream: list[bytes] = []
         self.request: Request | None = None  # cancelled if the client goes
@@ -76,6 +77,7 @@ class HttpConnection(Connection):
 
     def resume_writing(self) -> None:
         self._is_writable = True
+        self._count_unsent()
         if self._is_answered:
             self._finish()
 
@@ -366,8 +368,17 @@ class HttpConnection(Connection):
                     parts = [b"%x\r\n" % size, *parts, b"\r\n"]
                 self._written += sum(map(len, parts))
                 self.transport.writelines(parts if size > _JOINED_BYTES else [b"".join(parts)])
+                self._count_unsent()
             except Exception as error:
                 self.break_off(error)
+
+    def _count_unsent(self) -> None:
+        """Counts the answer against the bytes in flight, while its client is behind."""
+        if not self.is_lost:
+            unsent = 0 if self._is_writable else self.transport.get_write_buffer_size()
+            growth, self._unsent = unsent - self._unsent, unsent
+            self._budget.used += growth
+            self._charged += growth
 
     def _answer_head(self, status: int, fields: bytes, size: int | None) -> bytes:
         head = self._head
@@ -383,6 +394,7 @@ class HttpConnection(Connection):
         self.request = None
         self._is_answered = not self._is_writable
         if self._is_answered:
+            self._count_unsent()
             return
         self._is_busy = False
         self._budget.used -= self._charged

@@ -31,7 +31,7 @@ def changes(instances: list[Instance], plan: Plan) -> tuple[list[Instance], Plan
             leaving.remove(twin)
         else:
             arriving.append((placement, spare))
-    taken = {instance.name for instance in instances if instance not in leaving}
+    taken = {instance.name for instance in set(instances).difference(leaving)}
     return leaving, [(_renamed(placement, taken), spare) for placement, spare in arriving]
 
 

@@ -1,0 +1,91 @@
+"""Keeps what a model does to its process before it imports NumPy.
+
+NumPy and its BLAS library read variables such as OMP_NUM_THREADS once, as they are imported. A stub
+has imported them before the model's first line runs. So the stub notes what the model has changed
+by the time that it asks for NumPy, and the proxy starts the model again from a template that makes
+those changes first.
+
+This module must not import NumPy.
+"""
+
+from __future__ import annotations
+
+import builtins
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from typing import Any
+
+from stubd_shm.messages import BEFORE_NUMPY
+
+_IMPORT_NUMPY = {"numpy", "triton_python_backend_utils"}
+_PRELOADED = "numpy", "msgpack"  # the model may put its own copies on the path
+
+_were_applied = False
+
+
+@contextmanager
+def changes_applied() -> Iterator[None]:
+    """In a template: makes the changes that the proxy passed on, and undoes them afterwards."""
+    global _were_applied
+    _were_applied = BEFORE_NUMPY in os.environ
+    changes = json.loads(os.environ.pop(BEFORE_NUMPY, "{}"))
+    original = _state()
+    _enter(original | changes)
+    yield
+    if changes:
+        _enter(original)  # the model will make them again, and may append to what it finds
+
+
+@contextmanager
+def changes_noted(changes: dict[str, Any]) -> Iterator[None]:
+    """In a stub: fills `changes` with what the model has changed when it first imports NumPy."""
+    original, real_import = _state(), builtins.__import__
+    is_watching = not _were_applied
+
+    def note() -> None:
+        nonlocal is_watching
+        if builtins.__import__ is watching_import:
+            builtins.__import__ = real_import
+        if is_watching:
+            is_watching = False
+            changes.update((key, now) for key, now in _state().items() if now != original[key])
+            if not any(map(_is_shadowed, _PRELOADED)):
+                changes.pop("path", None)
+
+    def watching_import(name: str, *arguments: Any, **keywords: Any) -> Any:
+        if name.partition(".")[0] in _IMPORT_NUMPY:
+            note()
+        return real_import(name, *arguments, **keywords)
+
+    if is_watching:
+        builtins.__import__ = watching_import
+    try:
+        yield
+    finally:
+        note()
+
+
+def _is_shadowed(package: str) -> bool:
+    spec = PathFinder.find_spec(package)
+    return spec is not None and spec.origin not in (None, sys.modules[package].__file__)
+
+
+def _state() -> dict[str, Any]:
+    return {
+        "variables": dict(os.environ),
+        "path": [str(entry) for entry in sys.path],
+        "cores": sorted(os.sched_getaffinity(0)),
+    }
+
+
+def _enter(state: dict[str, Any]) -> None:
+    for name in os.environ.keys() - state["variables"].keys():
+        del os.environ[name]
+    os.environ.update(state["variables"])
+    sys.path[:] = state["path"]
+    if set(state["cores"]) != os.sched_getaffinity(0):
+        os.sched_setaffinity(0, state["cores"])

@@ -1,0 +1,147 @@
+"""Imports a model's own modules as they were when the model was loaded.
+
+The proxy keeps their bytes (stubd/supervision/model_files.py). Each import shows the proxy what is
+on disk, and gets the pinned bytes back if they differ. So a stub that replaces a dead one runs the
+same code as its siblings, even if the files were edited or deleted since.
+
+This covers the model's folder, and any folder that the model adds to `sys.path`. Installed
+packages are left to Python.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import linecache
+import os
+import sys
+from collections.abc import Iterable
+from importlib import machinery
+from types import CodeType, ModuleType
+from typing import Any
+
+from stubd_shm import linux
+from stubd_shm.messages import MOST_PINNED_BYTES
+from stubd_stub.context import context
+
+SUFFIXES = *machinery.EXTENSION_SUFFIXES, *machinery.SOURCE_SUFFIXES, *machinery.BYTECODE_SUFFIXES
+
+_pinned: set[str] = set()  # absolute paths of modules
+_folders: set[str] = set()  # that hold those, at any depth
+
+
+def pin_modules(model_folder: str, paths: Iterable[str]) -> None:
+    """`paths` are the modules that the proxy has, or will have."""
+    _pinned.update(paths)
+    for path in _pinned:
+        while (path := os.path.dirname(path)) not in _folders:
+            _folders.add(path)
+    installed = tuple(os.path.join(entry, "") for entry in sys.path if os.path.isabs(entry))
+
+    def finder_for(path: str) -> _Finder:
+        is_models = os.path.join(path, "").startswith(model_folder + os.sep)
+        is_installed = os.path.join(path, "").startswith(installed) and not is_models
+        if is_installed or "site-packages" in path or "dist-packages" in path:
+            raise ImportError("left to the usual hooks")
+        if not os.path.isdir(path) and os.path.normpath(path) not in _folders:
+            raise ImportError("not a folder")
+        return _Finder(
+            path,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (_SourceLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    sys.path_hooks.insert(0, finder_for)
+
+
+def is_there(path: str) -> bool:
+    return os.path.normpath(path) in _pinned or os.path.isfile(path)
+
+
+def spec_for(name: str, path: str) -> machinery.ModuleSpec | None:
+    """How to import the module at `path`; None if it is neither pinned nor on disk."""
+    on_disk = _read(path)
+    pinned = context.connection("Importing").ask("pin_module", os.path.normpath(path), on_disk)
+    if pinned is None and not os.path.isfile(path):
+        return None
+    loader: Any
+    if path.endswith(tuple(machinery.EXTENSION_SUFFIXES)):
+        loader = _ExtensionLoader(name, path)
+    elif path.endswith(tuple(machinery.BYTECODE_SUFFIXES)):
+        loader = _BytecodeLoader(name, path)
+    else:
+        loader = _SourceLoader(name, path)
+    loader.pinned = pinned
+    is_package = os.path.basename(path).startswith("__init__.")
+    return importlib.util.spec_from_file_location(
+        name,
+        path,
+        loader=loader,
+        submodule_search_locations=[os.path.dirname(path)] if is_package else None,
+    )
+
+
+def _read(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read() if os.fstat(file.fileno()).st_size <= MOST_PINNED_BYTES else None
+    except OSError:
+        return None
+
+
+class _Finder(machinery.FileFinder):
+    def find_spec(
+        self, fullname: str, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        if target is not None:  # importlib.reload, which asks for the file as it is now
+            return super().find_spec(fullname, target)
+        base = os.path.join(self.path, fullname.rpartition(".")[2])
+        for stem in os.path.join(base, "__init__"), base:
+            for path in (stem + suffix for suffix in SUFFIXES):
+                if os.path.normpath(path) in _pinned and (spec := spec_for(fullname, path)):
+                    return spec
+        spec = super().find_spec(fullname)
+        if spec is not None and spec.origin is not None:
+            return spec_for(fullname, spec.origin)
+        if spec is None and os.path.normpath(base) in _folders:  # a deleted namespace package
+            spec = machinery.ModuleSpec(fullname, None)
+            spec.submodule_search_locations = [base]
+        return spec
+
+
+class _SourceLoader(machinery.SourceFileLoader):
+    pinned: bytes | None = None  # the source to run, if the file has another
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        if self.pinned is None:
+            return super().get_code(fullname)
+        # Tracebacks and inspect.getsource must show the lines that run. With no time, they stay.
+        lines = importlib.util.decode_source(self.pinned).splitlines(keepends=True)
+        linecache.cache[self.path] = len(self.pinned), None, lines, self.path
+        return self.source_to_code(self.pinned, self.path)
+
+    def get_data(self, path: str) -> bytes:
+        # Python matches bytecode to its source by size and whole seconds, which hides a quick edit.
+        if path.endswith(".pyc") and os.stat(path).st_mtime_ns <= os.stat(self.path).st_ctime_ns:
+            raise FileNotFoundError(path)
+        return super().get_data(path)
+
+
+class _BytecodeLoader(machinery.SourcelessFileLoader):
+    pinned: bytes | None = None
+
+    def get_data(self, path: str) -> bytes:
+        return self.pinned if self.pinned and path == self.path else super().get_data(path)
+
+
+class _ExtensionLoader(machinery.ExtensionFileLoader):
+    pinned: bytes | None = None
+
+    def create_module(self, spec: machinery.ModuleSpec) -> ModuleType:
+        if self.pinned is not None:
+            # The descriptor stays open, because the dynamic linker tells libraries apart by path.
+            descriptor = linux.memfd_create(spec.name)
+            with open(descriptor, "wb", closefd=False) as file:
+                file.write(self.pinned)
+            spec = machinery.ModuleSpec(spec.name, self, origin=f"/proc/self/fd/{descriptor}")
+        return super().create_module(spec)

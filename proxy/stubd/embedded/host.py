@@ -19,6 +19,7 @@ import uvloop
 
 from stubd.errors import ServingError
 from stubd.inference.request import Request
+from stubd.inherited import reset_for_server
 from stubd.log import backlog, call_handlers_in_background
 from stubd.protocols.frontend import Frontend
 from stubd.runtime import Runtime
@@ -37,6 +38,7 @@ class Host:
 
     def __init__(self, settings: Settings) -> None:
         """Returns once the models have loaded."""
+        reset_for_server()
         # What is under way. Only the loop's thread touches these.
         self.requests: dict[object, Request] = {}  # by call
         self.streams: set[Request] = set()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import suppress
 from typing import Any, cast
 
 from stubd.gpu.data import copy_to_host
@@ -42,7 +43,8 @@ class HostRegion(Region):
         self.memory = memoryview(b"")
 
     def give_back_pages(self) -> None:
-        cast(mmap.mmap, self.memory.obj).madvise(mmap.MADV_REMOVE)
+        with suppress(OSError):  # gVisor cannot, and the pages are then reused
+            cast(mmap.mmap, self.memory.obj).madvise(mmap.MADV_REMOVE)
         self.backed = 0
 
 

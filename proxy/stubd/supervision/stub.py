@@ -60,7 +60,7 @@ class Stub(Workload):
         self._reply: asyncio.Future[Message] | None = None
         self._readiness: asyncio.Future[bool] | None = None
         self._cause: Cause | None = None
-        self._is_discarded = False
+        self._is_discarded = self._is_held_up = False
 
         with ExitStack() as undo:
             self.segment, descriptor = services.segments.create()
@@ -176,6 +176,15 @@ class Stub(Workload):
             if self.on_responsive is not None:
                 self.on_responsive()
 
+    def set_held_up(self, is_held_up: bool) -> None:
+        """A thread of the model's own has the GIL. The stub stays ready, but is given no work."""
+        if is_held_up != self._is_held_up:
+            self._is_held_up = is_held_up
+            if is_held_up:
+                news = "is busy outside of execute; its requests go elsewhere or wait"
+                log.info(f"the stub (pid {self.process.pid}) {news}", extra=about(self.name))
+            self._review()
+
     def set_verbose(self) -> None:
         self.link.send((messages.SET_VERBOSE, self.model.services.settings.log_verbose > 0))
 
@@ -196,7 +205,7 @@ class Stub(Workload):
         return answer.done() and answer.result()
 
     def _review(self) -> None:
-        self._set_takes_work(self.stage is Stage.READY and self.responsive)
+        self._set_takes_work(self.stage is Stage.READY and self.responsive and not self._is_held_up)
 
     # Messages.
 

@@ -113,5 +113,6 @@ class Watchdog:
         used = self._cpu_seconds - self._cpu_seconds_before_silence
         is_computing = used > _COMPUTING_SHARE * self._silent
         counted = self._silent / (_COMPUTING_PATIENCE if is_computing else 1)
+        stub.set_held_up(self._silent >= _SILENT_SECONDS and not self._stopped)
         stub.set_responsive(counted < _BUSY_SECONDS and not self._stopped)
         return counted

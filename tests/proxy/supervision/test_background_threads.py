@@ -5,7 +5,7 @@ import mmap
 import os
 import time
 
-from tests.support.faults import ask, faulty
+from tests.support.faults import TWO, ask, faulty
 from tests.support.inside import cases, run
 from tests.support.models import model
 from tests.support.waiting import wait_until
@@ -58,6 +58,16 @@ def test_a_thread_in_one_long_native_call_leaves_the_server_ready(serve):
     stayed_ready = holds_for(4, server.is_ready)
     os.close(os.open(server.scratch / "gil", os.O_WRONLY))
     assert stayed_ready and ask(server, "plain") == stub
+
+
+def test_a_stub_that_a_thread_holds_up_gets_work_again_once_it_is_free(serve):
+    server = serve({"pair": faulty(TWO)})
+    held = ask(server, "pair", "thread,hold:idle,hold_gil:gil")
+    server.open_gate("idle")
+    server.wait_for_log(f"(pid {held}) is busy outside of execute")
+    assert held not in {ask(server, "pair") for _ in range(4)}
+    os.close(os.open(server.scratch / "gil", os.O_WRONLY))
+    wait_until(lambda: ask(server, "pair") == held, "the stub to work again")
 
 
 def test_a_thread_that_computes_outlasts_the_time_that_a_hung_stub_gets(serve):

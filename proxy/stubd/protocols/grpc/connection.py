@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from stubd.errors import ServingError
@@ -53,6 +53,7 @@ class GrpcConnection(FrameReader):
         self._outflow = Outflow(frontend, self._on_ended)
         self._farewell = Farewell(self)
         self._last_served: int | None = None  # the stream that the final GOAWAY named
+        self._after_greeting: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.reply(_GREETING)
@@ -72,13 +73,30 @@ class GrpcConnection(FrameReader):
         self._flush_soon()
 
     def is_busy(self) -> bool:
+        if self._is_greeting() and not self._awaits_preface:
+            return True  # its first call is on the way
         return bool(self._streams) or (self._is_midway() and not self._is_over)
 
     def refuse(self, reason: str) -> None:
-        self._go_away(Http2Error(reason, frames.ENHANCE_YOUR_CALM))
+        self._after_greeting = partial(self._go_away, Http2Error(reason, frames.ENHANCE_YOUR_CALM))
+
+    def _is_greeting(self) -> bool:
+        """Until the client's first call, or a second of silence.
+
+        If GOAWAY comes right behind the greeting, grpcio may miss it. Its channel then stays READY,
+        and retries every call on the dead connection until the call's deadline.
+        """
+        return not (self._last_stream or self._is_over) and self._quiet_seconds < 2
+
+    def _end_greeting(self) -> None:
+        action, self._after_greeting = self._after_greeting, None
+        if action is not None:
+            action()
 
     def wind_down(self, patience: float) -> None:
-        if not self._is_over:
+        if self._awaits_preface and self._is_greeting():
+            self._after_greeting = self._after_greeting or partial(self._farewell.begin, patience)
+        elif not self._is_over:
             self._farewell.begin(patience)
             for stream in list(self._streams.values()):
                 stream.rpc.wind_down()
@@ -100,6 +118,8 @@ class GrpcConnection(FrameReader):
         self._flush()
 
     def _look_at_requests(self) -> None:
+        if not self._is_greeting():
+            self._end_greeting()
         is_waiting = self._awaits_preface or self._is_midway()
         if is_waiting and self._quiet_seconds > STALLED_REQUEST_SECONDS:
             self.abort()
@@ -126,6 +146,10 @@ class GrpcConnection(FrameReader):
                 stream.is_half_closed = True  # trailers
                 stream.rpc.receive(b"", 0, 0, True)
             return
+        if not self._last_stream:
+            self._end_greeting()
+            if self._is_over:
+                return
         self._last_stream = stream_id
         stream = Stream(stream_id, flags & END_STREAM != 0)
         is_crowded = len(self._streams) >= _FREE_STREAMS
@@ -257,6 +281,7 @@ class GrpcConnection(FrameReader):
     def _go_away(self, error: Http2Error) -> None:
         last = self._last_stream if self._last_served is None else self._last_served
         self.reply(frames.go_away(last, error.code, str(error)))
+        self._awaits_preface = False
         self._flush()
         if not self._is_over:
             self._close_when_sent()
@@ -270,7 +295,8 @@ class GrpcConnection(FrameReader):
 
     def _flush(self) -> None:
         outflow = self._outflow
-        if self._is_over or outflow.is_blocked:
+        # The greeting waits for the client's, so that closing a silent connection says nothing.
+        if self._is_over or outflow.is_blocked or self._awaits_preface:
             if len(outflow.ready) > MOST_UNREAD_REPLIES:
                 self.abort()
             return

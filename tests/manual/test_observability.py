@@ -62,6 +62,16 @@ def test_a_model_whose_rate_is_1_has_its_first_request_traced(shell, start, chan
         wait_until(lambda: "add_sub" in [each.name for each in collector.spans], "its span")
 
 
+@runs(PAGE, entry='"fields"')
+def test_a_printed_object_is_logged_as_shown(shell, entry):
+    shown = json.loads(entry)
+    write_models(shell.folder / "one", {"m": model(f"print({shown['message']!r})" + ECHO)})
+    shell.run("stubd serve one --log-format=json")
+    shell.server.wait_for_log('"fields"')
+    [line] = [each for each in shell.server.log.splitlines() if '"fields"' in each]
+    assert json.loads(line) | {"time": shown["time"]} == shown
+
+
 @runs(PAGE, text="grpcurl")
 def test_grpcurl_needs_no_proto_files(shell, text):
     shell.env["PATH"] += f"{os.pathsep}{tool('grpcurl').parent}"

@@ -26,6 +26,7 @@ _KILLED = re.compile(r"model '(\w+)' failed: the stub .* killed by SIGKILL.*\(cr
 _STATE_LOST = re.compile(r"its state was lost: the stub .* killed by SIGKILL")
 _SHORTAGE = re.compile(
     r"out of memory|short of resources|Too many open files|Cannot allocate memory|near its limit of"
+    r"|maximum number of files"
 )
 _DEATH = re.compile(r"the stub \(pid (\d+)\) .*; see `stubd crashes")
 _FAULT = re.compile(

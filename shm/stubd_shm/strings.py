@@ -22,6 +22,7 @@ _BULK_ELEMENTS = 64  # fewer do not repay NumPy's fixed cost when packing
 _CHUNK_ELEMENTS = 8192  # stay in the cache through the passes of packing, which saves 8 ns
 _FIRST_WINDOW = 1 << 10  # bytes; the same when reading
 _WINDOW = 1 << 16  # keeps a guess in the cache, and bounds what a wrong one wastes
+_STEP = 1 << 18  # bytes; at most 5 ms of counting
 _SHORT = 128  # mean bytes an element, above which searching costs more than walking
 
 # Every CPython object's header ends with its type. In bytes and str, the length comes next.
@@ -106,25 +107,37 @@ def unpack_strings(data: bytes | bytearray | memoryview) -> list[bytes]:
 
 def count_strings(data: bytes | bytearray | memoryview) -> int:
     """Count the elements, with the checks of `unpack_strings` but without building any."""
-    return _read(data, None)
+    return _read(data, None)[0]
+
+
+def count_more_strings(data: bytes | memoryview, count: int, offset: int) -> tuple[int, int]:
+    """One step of `count_strings`. Start from (0, 0), and repeat until the offset is the end."""
+    return _read(data, None, count, offset, offset + _STEP)
 
 
 def _encode(elements: list[Any]) -> list[bytes]:
     return [each if isinstance(each, bytes) else str(each).encode() for each in elements]
 
 
-def _read(data: bytes | bytearray | memoryview, elements: list[bytes] | None) -> int:
+def _read(
+    data: bytes | bytearray | memoryview,
+    elements: list[bytes] | None,
+    count: int = 0,
+    offset: int = 0,
+    stop: int = 0,
+) -> tuple[int, int]:
     """Check and count the elements, and add them to `elements` if that is a list.
 
     The walk from each length to the next defines the format, and raises every error. After a
     window of short elements, `_read_text` skips it ahead through as much of the next as it can.
+    It returns the count and the offset that it reached: the end, or a window beyond any `stop`.
     """
     view = memoryview(data).cast("B")
     size = len(view)
     read_length = LENGTH.unpack_from
-    offset = count = 0
+    stop = stop if 0 < stop < size else size
     window, short = _FIRST_WINDOW, False
-    while offset < size:
+    while offset < stop:
         window_start, count_before = offset, count
         window_end = offset + window if offset + window < size else size
         if short and size - offset >= _FIRST_WINDOW:
@@ -148,7 +161,7 @@ def _read(data: bytes | bytearray | memoryview, elements: list[bytes] | None) ->
                 elements.append(view[start:offset].tobytes())
             count += 1
         window, short = _WINDOW, offset - window_start < _SHORT * (count - count_before)
-    return count
+    return count, offset
 
 
 def _read_text(window: bytes, elements: list[bytes] | None) -> tuple[int, int]:

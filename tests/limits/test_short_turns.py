@@ -3,15 +3,30 @@
 import json
 import os
 import resource
+import secrets
 import select
+import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from tritonclient.grpc import service_pb2
 
 from tests.support.inside import DECOUPLED, tooled
 from tests.support.waiting import wait_until
-from tests.support.wire import MIRROR, binary_body, bytes_in_flight, document, raw_http
+from tests.support.wire import (
+    MIRROR,
+    binary_body,
+    bytes_in_flight,
+    call,
+    document,
+    infer_message,
+    raw_http,
+    stream,
+)
 
 LIMIT = 1 << 30
 PROBE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
@@ -31,7 +46,8 @@ SIZES = tooled(
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
-    return serve_for_module({"mirror": MIRROR, "sizes": SIZES}, f"--max-bytes-in-flight={LIMIT}")
+    flags = f"--max-bytes-in-flight={LIMIT}", "--allow-client-shm=true"
+    return serve_for_module({"mirror": MIRROR, "sizes": SIZES}, *flags)
 
 
 def posted(path, data, headers=None):
@@ -113,6 +129,100 @@ def test_a_large_event_is_written_off_the_loop(server):
             wait_until(lambda: server.statistics("sizes")["inference_count"] > ran, "the model")
             assert not select.select([client.socket], [], [], 0)[0]
         assert client.reply().status == 200
+
+
+def typed_message(values, datatype="INT32", **fields):
+    entry = {"name": "IN", "datatype": datatype, "shape": [len(values)]}
+    entry["contents"] = {"int_contents": values}
+    return service_pb2.ModelInferRequest(model_name="mirror", inputs=[entry], **fields)
+
+
+def classified_message(count, **fields):
+    wanted = {"name": "IN", "parameters": {"classification": {"int64_param": 1}}}
+    scores = np.arange(count, dtype=np.int32).tobytes()
+    return infer_message(scores, "INT32", [count], outputs=[wanted], **fields)
+
+
+@pytest.mark.parametrize("work", ["typed", "classes", "classes over http"])
+def test_large_typed_contents_and_classes_are_converted_off_the_loop(server, work):
+    wanted = [{"name": "IN", "parameters": {"classification": 1}}]
+    ask = {
+        "typed": lambda: call(server, typed_message(range(600_000))).outputs[0].shape == [600_000],
+        "classes": lambda: (
+            call(server, classified_message(600_000)).raw_output_contents[0][4:] == b"599999:599999"
+        ),
+        "classes over http": lambda: (
+            server.post(
+                "/v2/models/mirror/infer", **binary_body(bytes(600_000), outputs=wanted)
+            ).json()["outputs"][0]["data"]
+            == ["0:0"]
+        ),
+    }[work]
+    with ThreadPoolExecutor(1) as pool:
+        with suspended(converter_of(server)):
+            large = pool.submit(ask)
+            for _ in range(200):
+                assert server.is_ready()
+            assert not large.done()
+        assert large.result()
+
+
+def test_a_stream_keeps_its_order_through_typed_contents_and_classes(server):
+    messages = [
+        typed_message(range(600_000), id="a"),
+        infer_message(id="b"),
+        typed_message(range(20_000), id="c"),
+        classified_message(600_000, id="d"),
+        infer_message(id="e"),
+    ]
+    replies = stream(server, messages)
+    assert [each.infer_response.id for each in replies] == list("abcde")
+    assert not any(each.error_message for each in replies)
+    assert bytes_in_flight(server, LIMIT) == 0
+
+
+@pytest.mark.parametrize("count", [200, 20_000, 600_000])
+def test_a_refusal_of_typed_contents_is_the_same_at_any_size(server, count):
+    refused, served = stream(server, [typed_message(range(count), "INT8", id="a"), infer_message()])
+    assert "element 128 is 128, which is out of range for INT8" in refused.error_message
+    assert (refused.infer_response.id, served.error_message) == ("a", "")
+
+
+def test_a_probe_overtakes_many_tensors_of_strings(server):
+    keywords = binary_body(struct.pack("<I3s", 3, b"\0\0a") * 200_000, "BYTES", [1])
+    request = posted("models/mirror/infer", keywords["data"], keywords["headers"])
+    assert answered_before(server, request, 32) < 32
+
+
+@pytest.fixture
+def region(server):
+    path, size = Path("/dev/shm", f"stubd-test-{secrets.token_hex(6)}"), 40 << 20
+    path.write_bytes(os.urandom(size // 2) + bytes(size // 2))
+    place = "/v2/systemsharedmemory/region/r"
+    assert server.post(f"{place}/register", {"key": path.name, "offset": 0, "byte_size": size}).ok
+    yield path
+    server.post(f"{place}/unregister")
+    path.unlink()
+
+
+def from_region(size, shape, **members):
+    entry = {"name": "IN", "datatype": "UINT8", "shape": shape}
+    entry["parameters"] = {"shared_memory_region": "r", "shared_memory_byte_size": size}
+    return {"inputs": [entry], **members}
+
+
+def test_a_probe_overtakes_many_copies_from_shared_memory(server, region):
+    body = json.dumps(from_region(20 << 20, [1])).encode()
+    assert answered_before(server, posted("models/mirror/infer", body), 32) < 32
+
+
+def test_a_tensor_that_is_copied_in_pieces_arrives_whole(server, region):
+    size = 20 << 20
+    place = {"shared_memory_region": "r", "shared_memory_offset": size}
+    wanted = [{"name": "IN", "parameters": place | {"shared_memory_byte_size": size}}]
+    assert server.post("/v2/models/mirror/infer", from_region(size, [size], outputs=wanted)).ok
+    content = region.read_bytes()
+    assert content[:size] == content[size:]
 
 
 @contextmanager

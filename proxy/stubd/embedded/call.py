@@ -184,6 +184,7 @@ class _CallRequest(ClientRequest):
         self._outbox: Outbox | None = None
         self._bytes_delivered = 0
         self.id, self.outputs = call.id, call.outputs
+        self.has_counted_strings = True  # they are packed here
         if call.parameters:
             self.take_parameters(call.parameters)
 
@@ -195,7 +196,7 @@ class _CallRequest(ClientRequest):
         if call.is_stream:
             host.streams.add(self)
         if Lent in map(type, self._given):
-            self.frontend.converter.slicer.run(self._copy_in(), self.fail, lambda: not self.ended)
+            self.frontend.slicer.run(self._copy_in(), self.fail, lambda: not self.ended)
         else:
             self._start()
 
@@ -223,7 +224,7 @@ class _CallRequest(ClientRequest):
         else:
             if outbox is None or not outbox.size:
                 return call.put(response)
-        self._outbox = outbox = outbox or Outbox(self.frontend.converter.slicer)
+        self._outbox = outbox = outbox or Outbox(self.frontend.slicer)
         return outbox.add(self._copy_out(response), response.size, self._give_up, lambda: True)
 
     def _copy_in(self) -> Steps[None]:

@@ -143,7 +143,7 @@ class Host:
     async def _serve(self, settings: Settings, started: _Outcome) -> None:
         runtime = self._runtime = Runtime(settings)
         self.frontend = Frontend(runtime.services)
-        slicer = self.frontend.converter.slicer
+        slicer = self.frontend.slicer
         starting = asyncio.ensure_future(runtime.start())
         stopping = asyncio.ensure_future(self._told_to_stop.wait())
         try:

@@ -90,6 +90,7 @@ class Request:
     )
 
     is_step = False  # of an ensemble
+    has_counted_strings = False  # its BYTES inputs are known to fill their shapes
 
     def __init__(self) -> None:
         # What was asked.

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from stubd.errors import ServingError
-from stubd.inference.counting import count_strings
 from stubd.inference.request import Request, Tensor
 from stubd.log import log
 from stubd.memo import Memo
 from stubd.schemas import Message, ModelConfig
 from stubd_shm.datatypes import BY_NAME, BY_NUMBER
+from stubd_shm.strings import count_strings
 
 MAX_RANK = 32  # NumPy 1 has no more
 _MAX_ELEMENTS = (1 << 63) // 8 - 1  # NumPy refuses more, even in an empty array
@@ -112,8 +112,7 @@ class Signature:
         request.rows, sizes, shapes, request.batch_shape = plan
         for name, _, _, data in inputs:
             if len(data) != sizes[name]:
-                for tensor in reversed(inputs):  # of several faulty inputs, Triton names the last
-                    self._check_data(tensor, sizes[tensor[0]])
+                self._check_data(request, sizes)
                 break
         if shapes:
             request.form = ""
@@ -242,30 +241,24 @@ class Signature:
             )
         return reshaped
 
-    def _check_data(self, tensor: Tensor, size: int) -> None:
-        name, datatype, shape, data = tensor
-        if len(data) == size:
-            return
-        subject = f"input '{name}' for model '{self._model}'"
-        if size >= 0:
-            raise ServingError(
-                f"input byte size mismatch for {subject}. Expected {size}, got {len(data)} "
-                f"({datatype} of shape {shape_text(shape)})"
-            )
-        try:
-            found = count_strings(data)
-        except ValueError as error:
-            raise ServingError(f"malformed BYTES in inference {subject}: {error}") from None
-        expected = math.prod(shape)
-        if found < expected:
-            raise ServingError(
-                f"expected {expected} string elements for inference {subject}, got {found}"
-            )
-        if found > expected:
-            raise ServingError(
-                f"unexpected number of string elements {expected + 1} for inference {subject}, "
-                f"expecting {expected} (got {found} in all)"
-            )
+    def _check_data(self, request: Request, sizes: dict[str, int]) -> None:
+        # A model's strings were packed from an array, and an ensemble's were counted on arrival.
+        are_counted = request.has_counted_strings or request.from_model or request.is_step
+        # Of several faulty inputs, Triton names the last.
+        for name, datatype, shape, data in reversed(request.inputs):
+            if (size := sizes[name]) >= 0:
+                if len(data) != size:
+                    raise ServingError(
+                        f"input byte size mismatch for input '{name}' for model '{self._model}'. "
+                        f"Expected {size}, got {len(data)} "
+                        f"({datatype} of shape {shape_text(shape)})"
+                    )
+            elif not are_counted:
+                try:
+                    found = count_strings(data)
+                except ValueError as error:
+                    raise malformed_strings(name, self._model, error) from None
+                check_string_count(name, self._model, math.prod(shape), found)
 
     def _declared_shape(self, name: str, datatype: str, shape: Shape) -> Shape:
         spec = self.outputs.get(name)
@@ -292,3 +285,20 @@ def unknown_datatype(name: str, datatype: object, model_name: str) -> ServingErr
         f"invalid datatype {datatype!r} for input '{name}' for model '{model_name}'. "
         f"Expected one of {', '.join(BY_NAME)}."
     )
+
+
+def malformed_strings(name: str, model_name: str, fault: ValueError) -> ServingError:
+    return ServingError(
+        f"malformed BYTES in inference input '{name}' for model '{model_name}': {fault}"
+    )
+
+
+def check_string_count(name: str, model_name: str, expected: int, found: int) -> None:
+    if found != expected:
+        subject = f"inference input '{name}' for model '{model_name}'"
+        raise ServingError(
+            f"expected {expected} string elements for {subject}, got {found}"
+            if found < expected
+            else f"unexpected number of string elements {expected + 1} for {subject}, "
+            f"expecting {expected} (got {found} in all)"
+        )

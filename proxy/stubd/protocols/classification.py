@@ -12,8 +12,16 @@ from stubd.inference.request import Tensor
 from stubd.inference.tensors import from_values
 from stubd.inference.values import as_numbers
 
+_COST_OF_A_SCORE, _COST_OF_A_CLASS = 3, 30  # to sort, and to write: see slicing.py
 
-def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool) -> Tensor:
+
+def cost_of_classifying(tensor: Tensor, count: int, batched: bool) -> int:
+    shape = tensor[2]
+    scores, rows = math.prod(shape), shape[0] if batched and shape else 1
+    return _COST_OF_A_SCORE * scores + _COST_OF_A_CLASS * min(scores, rows * count)
+
+
+def classify(tensor: Tensor, count: int, labels: Sequence[str], batched: bool) -> Tensor:
     """`score:index[:label]` for each row, best first."""
     name, datatype, shape, data = tensor
     if datatype == "BYTES":

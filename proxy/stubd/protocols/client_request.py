@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from stubd.errors import ServingError
+from stubd.gpu.data import DeviceData
 from stubd.gpu.regions import CudaRegion
 from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Tensor
-from stubd.protocols.classification import classify
-from stubd.protocols.regions import Place
+from stubd.inference.signature import check_string_count, element_count, malformed_strings
+from stubd.protocols.classification import classify, cost_of_classifying
+from stubd.protocols.regions import Place, copy_in_steps
+from stubd.protocols.slicing import LIGHT_COST, Steps
+from stubd_shm.messages import INLINE_BYTES
+from stubd_shm.strings import count_more_strings
 
 if TYPE_CHECKING:
     from stubd.protocols.frontend import Frontend
@@ -26,6 +31,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 SERVER_PARAMETERS = _KINDS.keys()
 _LONGEST_SEQUENCE_ID = 128
+_COST_OF_COUNTING = 128 << 10  # one step of it
 
 
 class ClientRequest(Request):
@@ -35,7 +41,9 @@ class ClientRequest(Request):
         "charged",
         "classes",
         "frontend",
+        "has_counted_strings",
         "places",
+        "unread",
         "wants_empty_final",
     )
 
@@ -43,10 +51,11 @@ class ClientRequest(Request):
         Request.__init__(self)
         self.frontend = frontend
         self.charged = 0  # against the bytes in flight
-        self.binary_by_default = self.wants_empty_final = False
+        self.binary_by_default = self.wants_empty_final = self.has_counted_strings = False
         self.binary: dict[str, bool] | None = None  # over HTTP, for outputs asked for by name
         self.classes: dict[str, int] | None = None  # by output
         self.places: dict[str, Place] | None = None  # by output
+        self.unread: list[Steps[None]] | None = None  # the copies of large inputs from regions
 
     def take_parameters(self, parameters: dict[str, Any]) -> None:
         """Acts on the server's own parameters, and keeps the rest for the model."""
@@ -95,8 +104,45 @@ class ClientRequest(Request):
         if place is None:
             return None
         self.charge(place.size)
-        self.may_be_on_device |= isinstance(place.region, CudaRegion)
-        return place.read()
+        self.has_counted_strings = False
+        region, offset, size = place
+        if isinstance(region, CudaRegion):
+            self.may_be_on_device = True
+            return region.read(offset, size)  # type: ignore[no-any-return]
+        data = region.buffer_for(size)
+        if size <= INLINE_BYTES:
+            region.read_into(offset, data)
+        else:
+            self.unread = [*(self.unread or ()), copy_in_steps(region.read_into, offset, data)]
+        return data
+
+    def is_wanted(self) -> bool:
+        """Whether the client is still there to take an answer."""
+        return True
+
+    def has_strings_to_count(self) -> bool:
+        return not self.has_counted_strings and any(each[1] == "BYTES" for each in self.inputs)
+
+    def prepare_inputs(self, model_name: str) -> Steps[None]:
+        """For a request that has inputs `unread`, or is large and `has_strings_to_count`."""
+        unread, self.unread = self.unread, None
+        for copy in unread or ():
+            yield from copy
+        strings = [each for each in self.inputs if each[1] == "BYTES"]
+        if any(isinstance(each[3], DeviceData) for each in strings):
+            return  # `Model.infer` brings them to the host, and counts them then
+        for name, _, shape, data in reversed(strings):
+            expected = element_count(name, shape, model_name)
+            count = offset = 0
+            while offset < len(data):
+                if (cost := min(len(data) - offset, _COST_OF_COUNTING)) > LIGHT_COST:
+                    yield cost
+                try:
+                    count, offset = count_more_strings(data, count, offset)
+                except ValueError as error:
+                    raise malformed_strings(name, model_name, error) from None
+            check_string_count(name, model_name, expected, count)
+        self.has_counted_strings = True
 
     def take_output_parameters(self, name: str, parameters: dict[str, Any]) -> None:
         count = parameters.get("classification", 0)
@@ -116,7 +162,7 @@ class ClientRequest(Request):
                 if isinstance(each.region, CudaRegion)
             ]
 
-    def as_asked(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def as_asked(self, outputs: Sequence[Tensor]) -> Steps[Sequence[Tensor]]:
         """Classifies outputs, and writes them to regions: such a one is left with no data."""
         if self.classes is None and self.places is None:
             return outputs
@@ -126,9 +172,13 @@ class ClientRequest(Request):
             name = tensor[0]
             if self.classes and name in self.classes:
                 labels, batched = self.model.labels.get(name, ()), self.model.signature.max_rows > 0
-                tensor = classify(tensor, self.classes[name], labels, batched=batched)
+                count, scores = self.classes[name], (*tensor[:3], memoryview(tensor[3]))
+                cost = cost_of_classifying(tensor, count, batched)
+                tensor = yield from self.frontend.converter.convert(
+                    cost, self.is_wanted, classify, scores, count, labels, batched
+                )
             elif self.places and name in self.places:
-                self.places[name].write(name, tensor[3])
+                yield from self.places[name].write(name, tensor[3])
                 tensor = *tensor[:3], b""
             finished.append(tensor)
         return finished
@@ -136,10 +186,6 @@ class ClientRequest(Request):
     def charge(self, size: int) -> None:
         self.frontend.budget.charge(size)
         self.charged += size
-
-    def refund(self) -> None:
-        self.frontend.budget.used -= self.charged
-        self.charged = 0
 
     def _take_reserved(self, key: str, value: Any) -> None:
         if type(value) is int and value < 0:

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from stubd.errors import ServingError
 from stubd.protocols.assistant import Assistant, channel_to_proxy
-from stubd.protocols.slicing import LIGHT_COST, Slicer, Steps, awaited
+from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
@@ -33,7 +33,6 @@ Allocate = Callable[[int], memoryview]
 
 class Converter:
     def __init__(self, allocate: Allocate) -> None:
-        self.slicer = Slicer()
         self._allocate = allocate
         self._turn = asyncio.Lock()
         self._assistant = Assistant(__name__, socket.SOCK_STREAM, _reap_aside)

@@ -18,6 +18,7 @@ from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
 from stubd.protocols.precedents import Precedents
 from stubd.protocols.regions import Regions
+from stubd.protocols.slicing import Slicer
 from stubd.protocols.turns import Turns
 from stubd.services import Services
 from stubd.settings import ApiKey
@@ -37,6 +38,7 @@ class Frontend:
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
         self.admission = Admission(self.settings)
         self.turns = Turns(services.loop)
+        self.slicer = Slicer(self.turns)
         self.date_field = _date_field()
         self.is_draining = False  # the server is stopping, but serves the clients that it has
         self.patience: float | None = None  # once it is stopping: see `Connection.wind_down`

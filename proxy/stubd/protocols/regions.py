@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import posix_ipc
@@ -16,6 +17,7 @@ import posix_ipc
 from stubd.errors import ServingError
 from stubd.gpu.regions import CudaRegion
 from stubd.protocols.copier import Copier, Job
+from stubd.protocols.slicing import COPIED_BYTES_PER_COST, COPY_STEP_BYTES, LIGHT_COST, Steps
 from stubd.services import Services
 from stubd.supervision.segments import PREFIX
 from stubd_shm.allocator import Allocator
@@ -68,17 +70,18 @@ class Region:
             "byte_size": self.byte_size,
         }
 
-    def read(self, offset: int, size: int) -> memoryview:
+    def buffer_for(self, size: int) -> memoryview:
         small = size <= INLINE_BYTES
-        data = rest = memoryview(bytearray(size)) if small else self._heap.allocate(size).data
+        return memoryview(bytearray(size)) if small else self._heap.allocate(size).data
+
+    def read_into(self, offset: int, rest: memoryview) -> None:
         position = self.offset + offset
-        descriptor = self._open(position + size)
-        if not self._left_to_copier(descriptor, position, data, into_region=False):
+        descriptor = self._open(position + len(rest))
+        if not self._left_to_copier(descriptor, position, rest, into_region=False):
             while rest:
                 if not (count := os.preadv(descriptor, [rest], position)):
                     raise self._shrunk()
                 rest, position = rest[count:], position + count
-        return data
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         rest, start = memoryview(data), self.offset + offset
@@ -124,17 +127,24 @@ class Place(NamedTuple):
     offset: int
     size: int
 
-    def read(self) -> bytes | memoryview:
-        return self.region.read(self.offset, self.size)
-
-    def write(self, name: str, data: bytes | memoryview) -> None:
+    def write(self, name: str, data: bytes | memoryview) -> Steps[None]:
         if len(data) > self.size:
             raise ServingError(
                 f"shared memory size specified with the request for output '{name}' ({self.size} "
                 f"bytes) should be at least {len(data)} bytes to hold the results",
                 Code.INTERNAL,
             )
-        self.region.write(self.offset, data)
+        whole = memoryview(data) if type(data) is bytes else data
+        yield from copy_in_steps(self.region.write, self.offset, whole)
+
+
+def copy_in_steps(copy: Callable[[int, Any], None], offset: int, memory: Any) -> Steps[None]:
+    """`copy` is a region's `read_into` or `write`. It checks the region anew for each piece."""
+    for start in range(0, len(memory) or 1, COPY_STEP_BYTES):
+        piece = memory[start : start + COPY_STEP_BYTES]
+        if (cost := len(piece) // COPIED_BYTES_PER_COST) > LIGHT_COST:
+            yield cost
+        copy(offset + start, piece)
 
 
 class Regions:

@@ -27,11 +27,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
+from stubd.protocols.turns import Turns
+from stubd_shm.codes import Code
 
 LIGHT_COST = 4 << 10  # up to this, work takes about as long as the rest of its request
 COPY_STEP_BYTES, COPIED_BYTES_PER_COST = 8 << 20, 32
-_SLICE_SECONDS = 0.005
 _RESTING_TURNS = 8  # a probe on a new connection takes several: to accept, read and answer it
+_LONGEST_REST_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
 Steps = Generator["int | asyncio.Future[Any]", None, _Result]
@@ -45,9 +47,10 @@ class _Job(NamedTuple):
 
 
 class Slicer:
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
         self._loop = asyncio.get_running_loop()
-        self._slice_end = 0.0  # 0 between slices
+        self._turns = turns
+        self._will_work = False
         # Fair queueing: a step is due when it would end if all that wait shared the loop equally.
         # So a cheap step overtakes costly ones, but not for ever.
         self._waiting: list[tuple[float, int, int, _Job]] = []  # a heap: due, arrival, cost, job
@@ -77,9 +80,8 @@ class Slicer:
             for need in job.steps:
                 if not isinstance(need, int):
                     return need.add_done_callback(partial(self._after, job))
-                if self._waiting or not self._has_time():
-                    due = self._virtual_time + need
-                    return heapq.heappush(self._waiting, (due, next(self._arrivals), need, job))
+                if self._waiting or not self._turns.has_time():
+                    return self._enqueue(job, need)
         except Exception as error:
             job.fail(as_serving_error(error))
             error.__traceback__ = None  # a cycle through a future would keep the request's body
@@ -96,25 +98,33 @@ class Slicer:
         else:
             job.steps.close()
 
-    def _has_time(self) -> bool:
-        now = monotonic()
-        if not self._slice_end:
-            self._loop.call_soon(self._next_turn, _RESTING_TURNS, 0.0)
-            self._slice_end = now + _SLICE_SECONDS
-        return now < self._slice_end
+    def _enqueue(self, job: _Job, cost: int) -> None:
+        heapq.heappush(self._waiting, (self._virtual_time + cost, next(self._arrivals), cost, job))
+        if not self._will_work:
+            self._will_work = True
+            self._loop.call_soon(self._rest, _RESTING_TURNS, 0.0)
 
-    def _next_turn(self, turns_left: int, rest_end: float) -> None:
-        """After a slice that was used up, others get a few turns, or a slice of their own."""
+    def _rest(self, turns_left: int, until: float) -> None:
+        """A step may take several times a turn's allowance, so others get several turns after."""
         now = monotonic()
-        rest_end = rest_end or now + _SLICE_SECONDS
-        if turns_left and self._slice_end < now < rest_end:
-            self._loop.call_soon(self._next_turn, turns_left - 1, rest_end)
-            return
-        self._slice_end = 0.0
-        while self._waiting and self._has_time():
-            *_, cost, job = heapq.heappop(self._waiting)
-            self._virtual_time += cost / (len(self._waiting) + 1)
-            self._resume(job)
+        until = until or now + _LONGEST_REST_SECONDS
+        if turns_left and now < until:
+            self._loop.call_soon(self._rest, turns_left - 1, until)
+        else:
+            self._turns.defer(self._work)
+
+    def _work(self) -> None:
+        try:
+            while self._waiting:
+                *_, cost, job = heapq.heappop(self._waiting)
+                self._virtual_time += cost / (len(self._waiting) + 1)
+                self._resume(job)
+                if not self._turns.has_time():
+                    break
+        finally:
+            self._will_work = bool(self._waiting)
+            if self._will_work:
+                self._loop.call_soon(self._rest, _RESTING_TURNS, 0.0)
 
 
 class Outbox:
@@ -150,6 +160,15 @@ def awaited(awaitable: Awaitable[_Result]) -> Steps[_Result]:
     future = asyncio.ensure_future(awaitable)
     yield future
     return future.result()
+
+
+def while_wanted(steps: Steps[_Result], is_wanted: Callable[[], bool]) -> Steps[_Result]:
+    try:
+        while is_wanted():
+            yield next(steps)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise ServingError("Request was cancelled", Code.CANCELLED)
 
 
 def when_loaded(attempt: Callable[[], _Result], cost: int = 0) -> Steps[_Result]:

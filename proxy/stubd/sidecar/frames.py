@@ -24,7 +24,9 @@ from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import Inference, model_of
 from stubd.protocols.http.json_data import expect, parse_object
+from stubd.protocols.http.large_json import Gaps, stream_in_steps
 from stubd.protocols.regions import Place
+from stubd.protocols.slicing import Outbox, Steps
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
@@ -42,18 +44,16 @@ def infer_stream(connection: HttpConnection, head: Head, body: Body) -> None:
             "it. Add the model to stubd's repository; a native one needs --local-backend too.",
             Code.NOT_FOUND,
         )
-    request = _FramedInference(connection, head)
-    request.read_body(model, body)
-    request.submit_to(model)
-    request.begin()
+    _FramedInference(connection, head).start(model, body)
 
 
 class _FramedInference(Inference):
-    __slots__ = ("_has_begun", "_room")
+    __slots__ = ("_has_begun", "_outbox", "_room")
 
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
+        self._outbox = Outbox(self.frontend.slicer)
         self._room: Place | None = None  # what is left of the client's `output_region`
 
     def read(self, model: Model, document: dict[str, Any], binary: Body) -> None:
@@ -67,6 +67,13 @@ class _FramedInference(Inference):
     def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
         self.read(model, parse_object(text), binary)  # a precedent would lack the output_region
 
+    def submit_to(self, model: Model) -> None:
+        super().submit_to(model)
+        self.begin()
+
+    def backlog(self) -> int:
+        return super().backlog() + self._outbox.size
+
     def begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
@@ -74,22 +81,27 @@ class _FramedInference(Inference):
 
     def deliver(self, response: Response) -> None:
         self.begin()
+        fail = self.connection.reply_error
+        self._outbox.add(self._send(response), response.size, fail, self.is_wanted)
+
+    def _send(self, response: Response) -> Steps[None]:
         frame: dict[str, Any] = {"final": response.final}
-        error, binary = response.error, list[Body]()
+        error, text, binary = response.error, list[Body](), list[Body]()
         if response.outputs is not None:
             try:
                 placed = self._place_outputs(response)
-                text, binary = self.encode(self.as_asked(response.outputs), response)
-                frame |= {"response": orjson.Fragment(text), "in_region": placed}
+                outputs, gaps = (yield from self.as_asked(response.outputs)), Gaps()
+                described, data = self.encode(outputs, response, gaps.leave)
+                whole = frame | {"response": orjson.Fragment(described), "in_region": placed}
+                text, binary = (yield from gaps.fill(self.connection, orjson.dumps(whole))), data
             except Exception as failure:
                 error = as_serving_error(failure)
         if error is not None:
             message = error.message.encode(errors="replace").decode()
             frame |= {"error": message, "code": error.code.name}
-        text = orjson.dumps(frame)
-        self.connection.stream(
-            b"".join([_SIZES.pack(len(text), sum(map(len, binary))), text, *binary])
-        )
+        text = text or [orjson.dumps(frame)]
+        sizes = _SIZES.pack(sum(map(len, text)), sum(map(len, binary)))
+        yield from stream_in_steps(self.connection, [sizes, *text, *binary])
         if response.final:
             self.connection.end_stream()
 

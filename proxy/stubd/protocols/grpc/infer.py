@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stubd.errors import ServingError, StillLoading
 from stubd.faults import as_serving_error
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
-from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
@@ -16,14 +17,19 @@ from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,
     is_bare_request,
+    parse,
     parse_request,
     response_parts,
+    unpack_contents,
 )
 from stubd.protocols.grpc.rpc import Bytes, Rpc
-from stubd.protocols.grpc.wire import guess_parts, varint
+from stubd.protocols.grpc.wire import guess_parts, size_without_tensors, varint
 from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
+from stubd.protocols.slicing import Outbox, Steps, when_loaded, while_wanted
 from stubd.protocols.status import shortened
+from stubd.schemas import service_pb
 from stubd_shm.codes import Code
+from stubd_shm.messages import INLINE_BYTES
 
 if TYPE_CHECKING:
     from stubd.protocols.grpc.connection import GrpcConnection
@@ -33,32 +39,30 @@ _ERROR_TAG, _RESPONSE_TAG = b"\x0a", b"\x12"  # in ModelStreamInferResponse
 
 
 class _GrpcRequest(ClientRequest):
-    __slots__ = ("model_name", "rpc")
+    __slots__ = ("model_name", "model_version", "rpc")
 
     def __init__(self, rpc: _InferRpc) -> None:
         ClientRequest.__init__(self, rpc.connection.frontend)
         self.rpc = rpc
         self.parameters = rpc.metadata.forwarded
-        self.model_name = ""
+        self.model_name = self.model_version = ""
 
-    def read(self, message: Bytes) -> Model:
-        """Takes what the message asks for, and gives the model that it asks."""
+    def read(self, message: Bytes) -> Model | None:
+        """Takes what the message asks for, and gives its model. None: it needs `read_in_steps`."""
         precedents, parts = self.frontend.grpc_precedents, None
-        is_heavy = self.charged > HEAVY_STRINGS_BYTES
         # Forwarded headers are not in the key.
-        if not (self.parameters or is_heavy) and (parts := guess_parts(message, LONGEST_KEY_BYTES)):
+        if not self.parameters and (parts := guess_parts(message, LONGEST_KEY_BYTES)):
             key, request_id, tensors = parts
             if (precedent := precedents.get(key)) and precedent.extent == len(tensors):
                 self.id = request_id
                 model = self._find(*precedent.model)
                 precedent.repeat(self, tensors)
                 return model
+        if len(message) > INLINE_BYTES and size_without_tensors(message) > INLINE_BYTES:
+            return None
         fields, raw = parse_request(message)
         self.id = fields.id
         model = self._find(fields.model_name, fields.model_version)
-        if is_heavy:
-            pairs = zip(fields.inputs, raw, strict=False)
-            count_ahead(model.name, [data for each, data in pairs if each.datatype == "BYTES"])
         fill_request(self, fields, raw)
         is_usual = parts and len(self.inputs) == len(raw) and self.id == request_id
         if is_usual and precedents.is_worth_one(key, self) and is_bare_request(key):
@@ -66,9 +70,32 @@ class _GrpcRequest(ClientRequest):
             precedents[key] = Precedent(self, range(len(raw)), len(raw), named)
         return model
 
+    def read_in_steps(self, message: Bytes) -> Steps[None]:
+        """For a message with much beside its raw tensors, which means typed `contents`."""
+        rest, raw, refusal = yield from self.frontend.converter.convert(
+            size_without_tensors(message), self.is_wanted, unpack_contents, memoryview(message)
+        )
+        fields = parse(service_pb.ModelInferRequest, rest)
+        self.id = fields.id
+        yield from when_loaded(partial(self._find, fields.model_name, fields.model_version))
+        if refusal is not None:
+            raise ServingError(refusal)
+        self.charge(max(0, sum(map(len, raw)) - len(message)))  # a varint of 1 byte may become 8
+        fill_request(self, fields, raw)
+
+    def submit_in_steps(self) -> Steps[None]:
+        yield from self.prepare_inputs(self.model_name)
+        # The model may have been reloaded meanwhile.
+        model = yield from when_loaded(partial(self._find, self.model_name, self.model_version))
+        model.infer(self)
+
+    def is_wanted(self) -> bool:
+        return not self.rpc.is_finished
+
     def _find(self, name: str, version: str) -> Model:
         model = self.frontend.model_to_run(name, version)
         self.model_name = name  # not before: responses cache it, and it could be any text
+        self.model_version = version
         if model.decoupled and not self.rpc.streams:
             raise ServingError(
                 "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
@@ -77,7 +104,13 @@ class _GrpcRequest(ClientRequest):
             )
         return model
 
-    def deliver(self, response: Response) -> None:
+    def deliver(self, response: Response, is_due: bool = False) -> None:
+        """`is_due`: the response comes from the outbox, so it is as asked and next in order."""
+        if (self.classes or self.places or self.rpc.outbox) and not is_due:
+            if response.final:  # those before it count as backlog, which holds up their sender
+                self.frontend.budget.used += response.size
+                self.charged += response.size
+            return self.rpc.send_in_steps(self._deliver_in_steps(response), response.size)
         if response.final:
             self.rpc.requests.discard(self)
             self.frontend.budget.used -= self.charged
@@ -90,9 +123,20 @@ class _GrpcRequest(ClientRequest):
                 self.rpc.on_response(self, Response(None, failure, None, response.final))
             except Exception:
                 self.rpc.fail(failure)
+        return None
+
+    def _deliver_in_steps(self, response: Response) -> Steps[None]:
+        if response.outputs is not None:
+            try:
+                outputs = yield from while_wanted(self.as_asked(response.outputs), self.is_wanted)
+                response = Response(outputs, None, response.parameters, response.final)
+            except Exception as error:
+                failure = as_serving_error(error).with_traceback(None)
+                response = Response(None, failure, None, response.final)
+        self.deliver(response, is_due=True)
 
     def backlog(self) -> int:
-        return self.rpc.backlog()
+        return (self.rpc.outbox.size if self.rpc.outbox else 0) + self.rpc.backlog()
 
     def headers(self) -> Mapping[bytes, bytes]:
         return self.rpc.metadata.headers
@@ -100,20 +144,22 @@ class _GrpcRequest(ClientRequest):
     def encode(self, response: Response, final: bool | None) -> list[Bytes]:
         if response.outputs is None or self.model is None:
             return response_parts(self.model_name, "", self.id, (), response.parameters, final)
-        outputs, version = self.as_asked(response.outputs), self.model.version_text
+        outputs, version = response.outputs, self.model.version_text
         return response_parts(
             self.model_name, version, self.id, outputs, response.parameters, final
         )
 
 
 class _InferRpc(Rpc):
-    __slots__ = ("is_half_closed", "requests", "was_asked")
+    __slots__ = ("_preparing", "is_half_closed", "outbox", "requests", "was_asked")
     streams = False
 
     def __init__(self, connection: GrpcConnection, stream: int, metadata: Metadata) -> None:
         Rpc.__init__(self, connection, stream, metadata)
         self.requests: set[_GrpcRequest] = set()
         self.is_half_closed = self.was_asked = False
+        self.outbox: Outbox | None = None  # from the first response that needs one
+        self._preparing: asyncio.Future[None] | None = None  # a request that is not yet queued
 
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
         raise NotImplementedError
@@ -121,6 +167,8 @@ class _InferRpc(Rpc):
     def on_message(self, message: Bytes) -> None:
         if self.was_asked and not self.streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
+        if self._preparing is not None:
+            raise StillLoading("", self._preparing)  # a stream's requests keep their order
         request = _GrpcRequest(self)
         # What has been counted is for this message, and for any that wait behind it.
         budget, size = request.frontend.budget, len(message)
@@ -132,7 +180,12 @@ class _InferRpc(Rpc):
             model = request.read(message)
             self.was_asked = True
             self.requests.add(request)
-            model.infer(request)
+            if model is None:
+                self._prepare(request, request.read_in_steps(message), request.submit_in_steps())
+            elif request.unread or (len(message) > INLINE_BYTES and request.has_strings_to_count()):
+                self._prepare(request, request.submit_in_steps())
+            else:
+                model.infer(request)
         except StillLoading:
             budget.used -= request.charged - counted
             self.charged += counted
@@ -141,6 +194,24 @@ class _InferRpc(Rpc):
             request.cancel(as_serving_error(error))
             if self.backlog() > request.frontend.settings.stream_buffer_bytes:
                 budget.check_room(0)  # refusals that nobody reads would pile up without end
+
+    def _prepare(self, request: _GrpcRequest, *stages: Steps[None]) -> None:
+        def run_stages() -> Steps[None]:
+            self._preparing = done = request.frontend.services.loop.create_future()
+            try:
+                for stage in stages:
+                    yield from stage
+            finally:
+                self._preparing = None
+                done.set_result(None)
+
+        request.frontend.slicer.run(run_stages(), request.cancel, request.is_wanted)
+
+    def send_in_steps(self, steps: Steps[None], size: int) -> None:
+        if self.outbox is None:
+            self.outbox = Outbox(self.connection.frontend.slicer)
+        # Even on a call that has ended: `deliver` gives back what its request holds.
+        self.outbox.add(steps, size, self.fail, lambda: True)
 
     def on_abandoned(self) -> None:
         self.connection.frontend.turns.for_each(self.requests, _GrpcRequest.cancel)

@@ -56,6 +56,25 @@ def parse_request(data: Bytes) -> tuple[Message, Sequence[Bytes]]:
     return parse(service_pb.ModelInferRequest, rest), tensors
 
 
+def unpack_contents(data: Bytes) -> tuple[bytes, list[memoryview], str | None]:
+    """The same request with raw tensors for its typed `contents`, as `parse_request` splits it.
+
+    A refusal is returned, not raised, because its answer on a stream needs the request's id.
+    """
+    message, raw = parse_request(data)
+    tensors, refusal = [memoryview(each) for each in raw], None
+    for entry in message.inputs:
+        if not raw and "shared_memory_region" not in entry.parameters:
+            try:
+                tensors.append(memoryview(_typed_data(entry, message.model_name)))
+            except ServingError as error:
+                refusal = refusal or error.message
+        elif entry.contents.ByteSize():
+            refusal = refusal or _given_twice(entry.name, message.model_name).message
+        entry.ClearField("contents")
+    return message.SerializeToString(), tensors, refusal
+
+
 def declared_size(start: memoryview, most_elements: Callable[[str, str], int]) -> int:
     with before_tensors(start) as fields:
         message = parse(service_pb.ModelInferRequest, bytes(fields))
@@ -101,10 +120,7 @@ def fill_request(request: ClientRequest, message: Message, raw: Sequence[Bytes])
         if parameters := entry.parameters:
             data = request.input_from_region(name, plain_parameters(parameters))
         if entry.HasField("contents") and entry.contents.ByteSize() and (raw or data is not None):
-            raise ServingError(
-                "contents field must not be specified when using raw_input_contents or shared "
-                f"memory for '{name}' for model '{message.model_name}'"
-            )
+            raise _given_twice(name, message.model_name)
         if data is None and raw:
             data = raw[used] if used < len(raw) else b""
             used += 1
@@ -122,6 +138,13 @@ def fill_request(request: ClientRequest, message: Message, raw: Sequence[Bytes])
         for entry in outputs:
             if parameters := entry.parameters:
                 request.take_output_parameters(entry.name, plain_parameters(parameters))
+
+
+def _given_twice(name: str, model_name: str) -> ServingError:
+    return ServingError(
+        "contents field must not be specified when using raw_input_contents or shared memory "
+        f"for '{name}' for model '{model_name}'"
+    )
 
 
 def _typed_data(entry: Message, model_name: str) -> Bytes:

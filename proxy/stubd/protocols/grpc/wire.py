@@ -90,6 +90,10 @@ def end_of_tensors(start: memoryview) -> int:
     return max((end for is_raw, _, _, end in _fields(start) if is_raw), default=0)
 
 
+def size_without_tensors(message: bytes | memoryview) -> int:
+    return sum(end - start for is_raw, start, _, end in _fields(message) if not is_raw)
+
+
 def split_request(
     message: bytes | memoryview, raw_field: int = RAW_INPUT_CONTENTS
 ) -> tuple[bytes, list[bytes | memoryview]]:

@@ -75,7 +75,7 @@ class _FlatRequest(HttpRequest):
             else:
                 with in_parameters():
                     self.take_parameters(value)
-        self.inputs = inputs
+        self.inputs, self.has_counted_strings = inputs, True
         self.submit_to(model)
 
     def as_json(self, outputs: Sequence[Tensor], response: Response, render: Render) -> bytes:
@@ -143,7 +143,7 @@ class _EventStream(_FlatRequest):
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
-        self._outbox = Outbox(self.frontend.converter.slicer)
+        self._outbox = Outbox(self.frontend.slicer)
 
     def backlog(self) -> int:
         return super().backlog() + self._outbox.size
@@ -155,9 +155,9 @@ class _EventStream(_FlatRequest):
             except TooHeavy:
                 pass
             except Exception as error:
-                return self._abort(as_serving_error(error))
+                return self.connection.reply_error(as_serving_error(error))
         steps = self._send_in_steps(response)
-        return self._outbox.add(steps, response.size, self._abort, self.is_connected)
+        return self._outbox.add(steps, response.size, self.connection.reply_error, self.is_wanted)
 
     def _send(self, response: Response) -> None:
         error, event = response.error, b""
@@ -191,10 +191,6 @@ class _EventStream(_FlatRequest):
     def _begin(self, status: int) -> None:
         self._has_begun = True
         self.connection.begin_stream(status, _EVENTS)
-
-    def _abort(self, error: ServingError) -> None:
-        """An event may be half sent, so a broken connection is the only error left to give."""
-        self.connection.abort()
 
 
 def _not_one_response(found: str) -> ServingError:

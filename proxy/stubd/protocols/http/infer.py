@@ -6,7 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -14,7 +14,6 @@ import orjson
 
 from stubd.errors import ServingError
 from stubd.faults import as_serving_error
-from stubd.inference.counting import HEAVY_STRINGS_BYTES, count_ahead
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import shape_text
@@ -29,13 +28,13 @@ from stubd.protocols.http.json_data import (
     input_data,
     parameters_json,
     parse_object,
-    values_json,
 )
 from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
 from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
-from stubd.protocols.slicing import Steps
+from stubd.protocols.slicing import Steps, when_loaded
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
+from stubd_shm.messages import INLINE_BYTES
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _LEADING_ID = re.compile(rb'\{"id": ?"([ !#-\[\]-~]*)",')  # with nothing to unescape
@@ -60,7 +59,7 @@ class HttpRequest(ClientRequest):
     def charge(self, size: int) -> None:
         self.connection.charge(size)
 
-    def is_connected(self) -> bool:
+    def is_wanted(self) -> bool:
         return not self.connection.is_lost
 
     def submit_to(self, model: Model) -> None:
@@ -80,21 +79,16 @@ def infer(connection: HttpConnection, head: Head, body: Body) -> None:
             "generate_stream, or a gRPC stream.",
             Code.UNSUPPORTED,
         )
-    request = Inference(connection, head)
-    request.read_body(model, body)
-    if len(body) > HEAVY_STRINGS_BYTES:
-        strings = (data for _, datatype, _, data in request.inputs if datatype == "BYTES")
-        whole = memoryview(body).obj
-        count_ahead(model.name, [each for each in strings if getattr(each, "obj", each) is whole])
-    request.submit_to(model)
+    Inference(connection, head).start(model, body)
 
 
 class Inference(HttpRequest):
     __slots__ = ()
 
-    def read_body(self, model: Model, body: Body) -> None:
+    def start(self, model: Model, body: Body) -> None:
         json_length = self.head.json_length
         if json_length is None:
+            self.has_counted_strings = True  # they are packed here
             self.read(model, parse_object(body), b"")
         elif json_length == 0:
             self.inputs, self.binary_by_default = [_raw_input(model, body)], True
@@ -105,6 +99,15 @@ class Inference(HttpRequest):
                 f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
                 f"{len(body)} bytes"
             )
+        if self.unread or (len(body) > INLINE_BYTES and self.has_strings_to_count()):
+            in_steps(self.connection, self._submit_in_steps(model.name))
+        else:
+            self.submit_to(model)
+
+    def _submit_in_steps(self, model_name: str) -> Steps[None]:
+        yield from self.prepare_inputs(model_name)
+        # The model may have been reloaded meanwhile.
+        self.submit_to((yield from when_loaded(partial(model_of, self.connection, self.head))))
 
     def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
         if len(text) > LONGEST_KEY_BYTES or self.parameters:  # forwarded, so not in the key
@@ -183,27 +186,28 @@ class Inference(HttpRequest):
         connection = self.connection
         if response.error is not None:
             return connection.reply_error(response.error)
+        if self.classes or self.places:
+            return in_steps(connection, self._reply_in_steps(response))
         try:
-            outputs = self.as_asked(response.outputs or ())
-            text, binary = self.encode(outputs, response, light_json)
+            text, binary = self.encode(response.outputs or (), response, light_json)
             fields = _BINARY % len(text) if binary else JSON
             if self.head.accepted_encoding:
                 return reply_encoded(connection, self.head, fields, text, *binary)
             return connection.reply(200, fields, text, *binary)
         except TooHeavy:
-            return in_steps(connection, self._reply_in_steps(outputs, response))
+            return in_steps(connection, self._reply_in_steps(response))
         except Exception as error:
             return connection.reply_error(as_serving_error(error))
 
-    def _reply_in_steps(self, outputs: Sequence[Tensor], response: Response) -> Steps[None]:
-        gaps = Gaps()
+    def _reply_in_steps(self, response: Response) -> Steps[None]:
+        outputs, gaps = (yield from self.as_asked(response.outputs or ())), Gaps()
         text, binary = self.encode(outputs, response, gaps.leave)
         parts = yield from gaps.fill(self.connection, text)
         fields = _BINARY % sum(map(len, parts)) if binary else JSON
         reply_encoded(self.connection, self.head, fields, *parts, *binary)
 
     def encode(
-        self, outputs: Sequence[Tensor], response: Response, render: Render = values_json
+        self, outputs: Sequence[Tensor], response: Response, render: Render
     ) -> tuple[bytes, list[Body]]:
         model, choices, by_default = self.model, self.binary, self.binary_by_default
         assert model is not None

@@ -44,7 +44,7 @@ class TooHeavy(Exception):
 
 def in_steps(connection: HttpConnection, steps: Steps[None]) -> None:
     """Runs steps for the connection's request, and answers for them if they raise."""
-    slicer = connection.frontend.converter.slicer
+    slicer = connection.frontend.slicer
     slicer.run(steps, connection.reply_error, lambda: not connection.is_lost)
 
 
@@ -77,7 +77,7 @@ async def read_object(connection: HttpConnection, body: Body) -> dict[str, Any]:
     """For a request that has no tensors."""
     check_json_size(body)
     parse = parse_object if len(body) <= HEAVY_BYTES else _small_object
-    slicer = connection.frontend.converter.slicer
+    slicer = connection.frontend.slicer
     return await slicer.result(convert(connection, len(body), parse, body))
 
 

@@ -11,7 +11,7 @@ from chaos.ledger import Executions
 from chaos.load import LARGEST_BYTES, Outcome
 from chaos.repository import largest_batch, stages_of
 from chaos.server import Usage
-from stubd.diagnostics.recorder import MOST_BATCHES
+from stubd.crashes.recorder import MOST_BATCHES
 
 WRONG = "wrong answers"
 UNENDED = "requests without exactly one ending"

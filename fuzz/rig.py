@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.schemas import config_pb
+from stubd.base.settings import Settings
 from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
-from stubd.log import log
 from stubd.protocols.frontend import Frontend
 from stubd.repository.repository import Repository
-from stubd.schemas import config_pb
-from stubd.services import Services
-from stubd.settings import Settings
+from stubd.server.services import Services
 
 _TURNS_TO_SETTLE = 4
 

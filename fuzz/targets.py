@@ -19,7 +19,8 @@ import msgpack
 from google.protobuf.message import DecodeError
 
 from fuzz.rig import Rig
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, service_pb
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.grpc.frames import frame
@@ -27,8 +28,7 @@ from stubd.protocols.grpc.messages import is_bare_request, parse
 from stubd.protocols.grpc.wire import first_tensor_offset, guess_parts, split_request
 from stubd.protocols.http.connection import HttpConnection, Router
 from stubd.protocols.http.routes import find_api_route
-from stubd.schemas import Message, service_pb
-from stubd.supervision.link import Link, anonymous_segment
+from stubd.stubs.link import Link, anonymous_segment
 from stubd_shm import messages
 from stubd_shm.channel import Channel
 from stubd_shm.datatypes import BY_NAME

@@ -1,6 +1,6 @@
 """Imports a model's own modules as they were when the model was loaded.
 
-The proxy keeps their bytes (stubd/supervision/model_files.py). Each import shows the proxy what is
+The proxy keeps their bytes (stubd/stubs/model_files.py). Each import shows the proxy what is
 on disk, and gets the pinned bytes back if they differ. So a stub that replaces a dead one runs the
 same code as its siblings, even if the files were edited or deleted since.
 

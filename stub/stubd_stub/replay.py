@@ -1,7 +1,7 @@
 """The backend that `stubd replay` loads in place of a model.
 
 It takes over the command's terminal, imports the real model, and offers that model's class with
-the arguments that it had in the server. The other end is stubd/diagnostics/replay.py.
+the arguments that it had in the server. The other end is stubd/cli/replaying.py.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ LISTING = f"""<EnumerationResults ContainerName="%s"><Blobs><Blob><Name>models/m
 COPY = """
 import sys, adlfs
 from pathlib import Path
-from stubd.cloud.bucket import Bucket
+from stubd.repository.cloud.bucket import Bucket
 
 adlfs.AzureBlobFileSystem.account_host = sys.argv[1]  # in place of ACCOUNT.blob.core.windows.net
 bucket = Bucket(sys.argv[2])

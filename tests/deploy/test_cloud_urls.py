@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from stubd.cloud.mirrors import Mirrors
-from stubd.cloud.urls import CREDENTIALS_VARIABLE, locate
-from stubd.errors import ServingError
-from stubd.settings import Settings
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
+from stubd.repository.cloud.mirrors import Mirrors
+from stubd.repository.cloud.urls import CREDENTIALS_VARIABLE, locate
 from tests.support.manual import runs
 
 AZURE = {"account_name": "me", "anon": True}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.cli.serve_flags import add_serve_flags, settings_from
-from stubd.errors import ServingError
 from tests.support.commands import run_stubd
 from tests.support.models import model
 

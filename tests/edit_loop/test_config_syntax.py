@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.checking.config_syntax import syntax_errors
 from stubd.config.reading import parse_config
-from stubd.errors import ServingError
 from tests.support.commands import ROOT
 
 PATH = Path("config.pbtxt")

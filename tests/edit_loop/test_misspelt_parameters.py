@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from stubd.base.schemas import config_pb
 from stubd.config.parameters import misspelt_parameters
-from stubd.schemas import config_pb
 from tests.support.commands import ROOT, run_stubd
 from tests.support.models import ECHO, model, parameter, write_models
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import uvloop
 
+from stubd.base.settings import Settings
 from stubd.inference.request import Request
-from stubd.runtime import Runtime
-from stubd.settings import Settings
+from stubd.server.runtime import Runtime
 from tests.support.commands import stubd, stubd_json
 from tests.support.models import model, signature, write_models
 from tests.support.server import tensors

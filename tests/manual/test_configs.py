@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stubd
-from stubd.settings import ResourceLimit
+from stubd.base.settings import ResourceLimit
 from tests.support.embedded import Scratch
 from tests.support.manual import runs
 from tests.support.models import ECHO, model, signature, write_models

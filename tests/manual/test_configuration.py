@@ -2,9 +2,9 @@ import argparse
 import dataclasses
 import re
 
+from stubd.base.settings import Settings
 from stubd.cli.serve_flags import add_serve_flags
 from stubd.cli.variables import variable_for
-from stubd.settings import Settings
 from tests.support.manual import ROOT, runs
 
 

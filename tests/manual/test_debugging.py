@@ -54,6 +54,6 @@ def test_the_walk_leads_from_the_failed_request_to_the_line(serve, tmp_path, mon
 
 
 def test_the_page_has_every_supervision_parameter():
-    source = (ROOT / "proxy/stubd/supervision/limits.py").read_text()
+    source = (ROOT / "proxy/stubd/config/limits.py").read_text()
     parameters = re.findall(r'number\("(\w+)"', source)
     assert parameters and [each for each in parameters if f"| `{each}` |" not in PAGE] == []

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.cli.serve_flags import add_serve_flags, parse_texts, settings_from, unknown_flag_message
-from stubd.errors import ServingError
-from stubd.settings import Settings
 
 PARSER = argparse.ArgumentParser(prog="stubd serve", allow_abbrev=False)
 add_serve_flags(PARSER)

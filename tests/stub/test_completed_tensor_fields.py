@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from stubd.schemas import config_pb
+from stubd.base.schemas import config_pb
 from stubd_stub.api.model_config import ModelConfig
 from tests.support.models import model, signature
 

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 
 from google.protobuf import text_format
 
+from stubd.base.schemas import config_pb
 from stubd.config.defaults import fill_defaults
 from stubd.inference.request import Request
-from stubd.schemas import config_pb
 from tests.support.models import model, signature
 from tests.support.server import tensors
 

@@ -6,13 +6,13 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd.checking.findings import Finding, Severity, finding_at, finding_in
+from stubd.config.backends import infer_backend
 from stubd.config.defaults import fill_defaults
 from stubd.config.faults import FieldPath, line_of
 from stubd.config.reading import config_path, read_config, read_text
-from stubd.errors import ServingError
-from stubd.repository.backends import infer_backend
-from stubd.schemas import ModelConfig, config_pb
 
 
 class ConfigFile:

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from stubd.base.errors import ServingError
 from stubd.config.faults import TOKEN
 from stubd.config.reading import CURLY_STRING, STRING_OR_COMMENT, parse_config
-from stubd.errors import ServingError
 
 _TOKEN_OR_TEMPLATE = re.compile(
     rf"\$\{{[^}}\n]*\}}|\{{\{{.*?\}}\}}|{STRING_OR_COMMENT.pattern}|-\s*[\w.]+"

@@ -7,17 +7,17 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.settings import Settings
 from stubd.checking.config_file import ConfigFile
 from stubd.checking.config_syntax import syntax_errors
 from stubd.checking.findings import Finding
+from stubd.config.backends import has_backend
 from stubd.config.checks import MOST_FAULTS, config_faults
+from stubd.config.limits import Limits
 from stubd.config.parameters import misspelt_parameters
 from stubd.config.placement import place_instances
-from stubd.errors import ServingError
-from stubd.repository.backends import has_backend
-from stubd.schemas import ModelConfig, config_pb
-from stubd.settings import Settings
-from stubd.supervision.limits import Limits
 
 # A fault at one of these may be gone once the model has completed its config.
 _COMPLETABLE = (

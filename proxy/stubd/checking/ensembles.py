@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd.checking.config_file import ConfigFile
 from stubd.checking.findings import Finding
 from stubd.ensembles.checks import check_steps
 from stubd.ensembles.graph import Graph, Step, written_steps
-from stubd.errors import ServingError
 from stubd.inference.signature import Signature
 from stubd.repository.entry import Entry
 from stubd.repository.repository import Repository
-from stubd.schemas import ModelConfig, config_pb
 
 _Checks = Iterator[Callable[[], object]]
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.checking.config_file import ConfigFile
 from stubd.checking.configs import fault_findings, gpu_findings, parameter_findings
 from stubd.checking.ensembles import step_findings
 from stubd.checking.findings import Finding, finding_at
 from stubd.checking.sources import served_files, source_findings
-from stubd.errors import ServingError
 from stubd.repository.entry import Entry
-from stubd.runtime import Runtime
-from stubd.settings import Settings
-from stubd.supervision.crashes import Crash
+from stubd.server.runtime import Runtime
+from stubd.stubs.crashes import Crash
 
 
 async def examine(settings: Settings) -> tuple[list[str], list[Finding]]:

@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd.checking.config_file import ConfigFile
 from stubd.checking.findings import Finding, Severity, finding_at, finding_in
+from stubd.config.backends import find_code
+from stubd.config.fingerprint import fingerprint
+from stubd.config.layout import select_versions, version_folders
 from stubd.environments.programs import run
-from stubd.errors import ServingError
-from stubd.repository.backends import find_code
-from stubd.repository.fingerprint import fingerprint
-from stubd.repository.layout import select_versions, version_folders
-from stubd.schemas import ModelConfig, config_pb
-from stubd.services import Services
+from stubd.server.services import Services
 
 _READER = Path(__file__).with_name("source_reader.py")
 

@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 import orjson
 
+from stubd.base.log import write_to_stdout
+from stubd.base.settings import Settings
 from stubd.cli.screen import Screen, text
-from stubd.diagnostics.servers import reachable
 from stubd.inference.model import Model
-from stubd.log import write_to_stdout
+from stubd.instances.stub_model import StubModel
 from stubd.repository.index import index_rows
-from stubd.runtime import Runtime
-from stubd.settings import Settings
-from stubd.supervision.stub_model import StubModel
+from stubd.server.runtime import Runtime
+from stubd.status.servers import reachable
 
 _MOST_EXAMPLE_ELEMENTS = 32
 

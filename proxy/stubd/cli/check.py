@@ -27,9 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     import uvloop
 
+    from stubd.base.log import configure_log
     from stubd.checking.examination import examine
     from stubd.cli.screen import Screen, counted, text
-    from stubd.log import configure_log
 
     settings, notes = settings_from(arguments)
     if not settings.log_verbose:  # the report says it all again

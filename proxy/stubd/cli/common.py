@@ -22,7 +22,7 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def complain(command: str, message: str) -> None:
-    from stubd.log import printable
+    from stubd.base.log import printable
 
     with suppress(OSError):
         print(f"stubd {command}: {printable(message)}", file=sys.stderr)

@@ -16,11 +16,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, complain, print_json
-from stubd.errors import ServingError
 
 if TYPE_CHECKING:
-    from stubd.diagnostics.records import Record
+    from stubd.crashes.records import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.diagnostics.history import all_records, find_record
+    from stubd.cli.crash_history import all_records, find_record
 
     if arguments.save and arguments.id is None:
         raise ServingError("--save needs a crash: stubd crashes ID --save FILE")
@@ -58,15 +58,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _word(path: Path) -> str:
-    from stubd.log import printable
+    from stubd.base.log import printable
 
     return printable(shlex.quote(f"./{path}" if str(path).startswith("-") else str(path)))
 
 
 def _save(record: Record, path: Path) -> None:
-    from stubd.diagnostics.batches import encode
-    from stubd.diagnostics.files import write_privately
-    from stubd.diagnostics.history import fetch_batch
+    from stubd.cli.crash_history import fetch_batch
+    from stubd.crashes.files import write_privately
+    from stubd.crashes.saved_batches import encode
 
     if os.path.lexists(path) and (path.is_symlink() or not path.is_file()):
         raise ServingError(f"cannot write {path}: it is not a plain file")  # such as /dev/stdout
@@ -80,7 +80,7 @@ def _save(record: Record, path: Path) -> None:
 def _show_list(records: list[Record], repeats: Counter[str]) -> None:
     from stubd.cli.report import fatal_frame, place
     from stubd.cli.screen import Screen, ago, text
-    from stubd.diagnostics.records import crash_folder
+    from stubd.crashes.records import crash_folder
 
     screen = Screen()
     newest: dict[str, Record] = {}
@@ -111,7 +111,7 @@ def _show_list(records: list[Record], repeats: Counter[str]) -> None:
 def _show_one(record: Record, group: list[Record]) -> None:
     from stubd.cli.report import show_report
     from stubd.cli.screen import Screen
-    from stubd.diagnostics.servers import posted_servers
+    from stubd.status.servers import posted_servers
 
     screen = Screen()
     show_report(screen, record, group)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from stubd.settings import ApiKey, ResourceLimit
+from stubd.base.settings import ApiKey, ResourceLimit
 
 BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _RESTRICTABLE_APIS = (

@@ -15,8 +15,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, print_json
-from stubd.errors import ServingError
 
 _WATCH_SECONDS = 1.0
 
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.diagnostics.servers import no_server_message
+    from stubd.status.servers import no_server_message
 
     if arguments.watch:
         _watch(arguments.pid, as_json=arguments.json)
@@ -48,8 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _look(pid: int | None) -> Health:
-    from stubd.diagnostics.health import health_of
-    from stubd.diagnostics.servers import find_servers
+    from stubd.status.health import health_of
+    from stubd.status.servers import find_servers
 
     return list(map(health_of, find_servers(pid)))
 

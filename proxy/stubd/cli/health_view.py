@@ -8,8 +8,8 @@ from typing import Any
 from rich.text import Text
 
 from stubd.cli.screen import Screen, ago, duration, size, text
-from stubd.diagnostics.health import FAULTY_STATES, SERVING_STATES
-from stubd.diagnostics.servers import no_server_message
+from stubd.status.health import FAULTY_STATES, SERVING_STATES
+from stubd.status.servers import no_server_message
 
 _HEADINGS = (
     *("Model", "Instance", "State", "For", "Pid", "Device"),

@@ -45,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log a failed handshake as well
-    from stubd.client.printing import Printer
-    from stubd.client.remote import RemoteModel, local_address
-    from stubd.client.tls import Tls
-    from stubd.client.values import pairs, parameter_value, tensors_for
+    from stubd.cli.client.printing import Printer
+    from stubd.cli.client.remote import RemoteModel, local_address
+    from stubd.cli.client.tls import Tls
+    from stubd.cli.client.values import pairs, parameter_value, tensors_for
 
     tell = partial(complain, "infer")
     given = pairs(arguments.inputs, "an input")

@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from stubd import __version__
+from stubd.base.version import __version__
 
 
 def main() -> NoReturn:
@@ -18,10 +18,11 @@ def main() -> NoReturn:
             "stubd runs only on Linux: it needs eventfd, memfd and pidfd. Use a container or VM."
         )
 
-    from stubd.inherited import reset_for_command
+    from stubd.base.inherited import reset_for_command
 
     reset_for_command()
 
+    from stubd.base.errors import ServingError
     from stubd.cli import (
         check,
         completion,
@@ -37,7 +38,6 @@ def main() -> NoReturn:
     )
     from stubd.cli.common import complain, silence
     from stubd.cli.serve_flags import unknown_flag_message
-    from stubd.errors import ServingError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -13,7 +13,7 @@ import re
 import shlex
 from pathlib import Path
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 
 _NAME = re.compile(r"[^\W_][\w.-]*")
 

@@ -24,13 +24,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stubd.base.errors import ServingError
 from stubd.cli.common import add_pid, complain
-from stubd.errors import ServingError
 
 if TYPE_CHECKING:
+    from stubd.cli.replaying import Outcome
     from stubd.cli.screen import Screen
-    from stubd.diagnostics.batches import Batch
-    from stubd.diagnostics.replay import Outcome
+    from stubd.crashes.saved_batches import Batch
 
 _INCONCLUSIVE = 3
 
@@ -49,12 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import asyncio
 
+    from stubd.base.log import configure_log
     from stubd.cli.screen import Screen
-    from stubd.log import configure_log
 
     batch = _find_batch(arguments.crash, arguments.pid)
 
-    from stubd.diagnostics.replay import Replay, move, settings_for
+    from stubd.cli.replaying import Replay, move, settings_for
 
     if arguments.model_repository:
         move(batch, arguments.model_repository)
@@ -75,8 +75,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _find_batch(word: str, pid: int | None) -> Batch:
-    from stubd.diagnostics.batches import decode
-    from stubd.diagnostics.history import all_records, fetch_batch, find_record
+    from stubd.cli.crash_history import all_records, fetch_batch, find_record
+    from stubd.crashes.saved_batches import decode
 
     if re.fullmatch(r"last|[0-9a-f]+", word) and not os.path.isfile(word):
         return fetch_batch(find_record(word, all_records(pid, partial(complain, "replay")), pid))

@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from stubd.cli.screen import Screen, ago, counted, size, text
-from stubd.diagnostics.records import Record
-from stubd.diagnostics.stacks import Frame, Thread, culprit, is_model_code, is_stub_code
+from stubd.crashes.records import Record
+from stubd.crashes.stacks import Frame, Thread, culprit, is_model_code, is_stub_code
 
 _PHASES = {
     "starting": "before it had imported the model",

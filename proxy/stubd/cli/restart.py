@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from stubd.cli.screen import Screen, text
-    from stubd.diagnostics.servers import server_with_model
+    from stubd.status.servers import server_with_model
 
     name = arguments.model
     server = server_with_model(name, arguments.pid)

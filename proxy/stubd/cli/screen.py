@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from stubd.log import printable
+from stubd.base.log import printable
 
 _UNLIMITED_WIDTH = 1_000_000
 _GAP = "  "

@@ -15,10 +15,10 @@ import gc
 import os
 import signal
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
+from stubd.base.settings_checks import unguarded_apis
 from stubd.cli.serve_flags import add_serve_flags, settings_from
-from stubd.conflicts import unguarded_apis
-from stubd.errors import ServingError
-from stubd.settings import Settings
 from stubd_shm.malloc import keep_freed_memory
 
 _COLLECT_SECONDS = 20
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
 
-    from stubd.log import configure_log, log
+    from stubd.base.log import configure_log, log
 
     settings, ignored = settings_from(arguments)
     if settings.debug and not os.isatty(0):
@@ -52,9 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
 async def _serve(settings: Settings) -> int:
     import asyncio
 
+    from stubd.base.log import log
     from stubd.cli.banner import print_banner
-    from stubd.log import log
-    from stubd.runtime import Runtime
+    from stubd.server.runtime import Runtime
 
     loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
 

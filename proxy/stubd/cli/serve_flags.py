@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
+from stubd.base.settings_checks import conflicts, flag_for
 from stubd.cli.flag_values import BOOLEANS, syntax_of
 from stubd.cli.variables import misspelt_variables, values_of, variable_for
-from stubd.cloud.urls import is_url
-from stubd.conflicts import conflicts, flag_for
-from stubd.errors import ServingError
-from stubd.settings import Settings
+from stubd.repository.cloud.urls import is_url
 
 # Triton's other names for a setting: the setting, and how the value is written there.
 _ALIASES = {

@@ -15,12 +15,12 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.cli.common import complain
-from stubd.errors import ServingError
-from stubd.settings import Settings
 
 if TYPE_CHECKING:
-    from stubd.schemas import ModelConfig
+    from stubd.base.schemas import ModelConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,10 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.log import configure_log, printable
-    from stubd.repository.layout import list_models
-    from stubd.sidecar.ownership import is_left_to_triton, steps_of
-    from stubd.sidecar.shims import check_replaceable, shim_files, write_shim
+    from stubd.base.log import configure_log, printable
+    from stubd.config.layout import list_models
+    from stubd.shim.writing import check_replaceable, shim_files, write_shim
+    from stubd.upstream.ownership import is_left_to_triton, steps_of
 
     parameters, flags = _connection(arguments)
     if arguments.shm:
@@ -130,7 +130,7 @@ def _serve_command(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 def _connection(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
     """As the parameters of a shim, and as the flags that make stubd listen so."""
-    from stubd.sidecar.endpoint import split_address
+    from stubd.upstream.endpoint import split_address
 
     address = arguments.address
     tls = {
@@ -160,12 +160,12 @@ def _describe(folder: Path, settings: Settings) -> tuple[ModelConfig, list[int]]
     """A model's config and versions. Loading can take minutes and a GPU, so it comes last."""
     import uvloop
 
+    from stubd.base.schemas import config_pb
+    from stubd.config.backends import find_code, infer_backend
     from stubd.config.checks import check_config
     from stubd.config.defaults import fill_defaults
+    from stubd.config.layout import select_versions
     from stubd.config.reading import read_config
-    from stubd.repository.backends import find_code, infer_backend
-    from stubd.repository.layout import select_versions
-    from stubd.schemas import config_pb
 
     config = read_config(folder, settings.model_config_name) or config_pb.ModelConfig()
     infer_backend(config, folder)
@@ -183,8 +183,8 @@ def _describe(folder: Path, settings: Settings) -> tuple[ModelConfig, list[int]]
 
 
 async def _load(name: str, settings: Settings) -> ModelConfig:
-    from stubd.repository.overrides import Override
-    from stubd.runtime import Runtime
+    from stubd.config.overrides import Override
+    from stubd.server.runtime import Runtime
 
     runtime = Runtime(settings)
     try:

@@ -12,8 +12,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, complain, print_json
-from stubd.errors import ServingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.diagnostics.spy import live_threads
-    from stubd.diagnostics.stacks import by_interest
+    from stubd.cli.py_spy import live_threads
+    from stubd.crashes.stacks import by_interest
 
     stubs, read = _stubs(arguments.model, arguments.instance, arguments.pid), []
     for stub in stubs:
@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _stubs(name: str, only: str | None, pid: int | None) -> list[dict[str, Any]]:
-    from stubd.diagnostics.health import health_of
-    from stubd.diagnostics.servers import server_with_model
+    from stubd.status.health import health_of
+    from stubd.status.servers import server_with_model
 
     server = server_with_model(name, pid)
     if not server.shares_our_pids:

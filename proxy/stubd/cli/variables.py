@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Collection, Iterator
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 
 
 def variable_for(setting: str) -> str:

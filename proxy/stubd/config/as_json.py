@@ -8,8 +8,8 @@ import numpy as np
 from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from stubd.errors import ServingError
-from stubd.schemas import Message, ModelConfig, config_pb
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, ModelConfig, config_pb
 
 
 def to_dict(message: Message) -> dict[str, Any]:

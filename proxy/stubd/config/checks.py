@@ -8,17 +8,17 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.schemas import Message, ModelConfig
 from stubd.config.defaults import PLATFORMS, fill_defaults
 from stubd.config.faults import Fault, Faults, FieldPath, line_of
 from stubd.config.known_fields import KNOWN_FIELDS
+from stubd.config.layout import version_folders
 from stubd.config.parameters import misspelt_parameters
 from stubd.config.reading import TEMPLATE, config_path, read_config, read_text
 from stubd.config.scheduler_checks import scheduler_faults
 from stubd.config.tensor_checks import leaves_folder, tensor_faults
-from stubd.errors import ServingError
-from stubd.log import log
-from stubd.repository.layout import version_folders
-from stubd.schemas import Message, ModelConfig
 from stubd_shm.codes import Code
 
 MOST_FAULTS = 50  # placing each reads the file again

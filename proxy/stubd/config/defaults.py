@@ -1,6 +1,6 @@
 """What a config means where it says nothing."""
 
-from stubd.schemas import Message, ModelConfig, config_pb
+from stubd.base.schemas import Message, ModelConfig, config_pb
 
 _Group = config_pb.ModelInstanceGroup
 _SEQUENCE_IDLE_US = 1_000_000

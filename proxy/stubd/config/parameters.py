@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stubd.schemas import ModelConfig
+from stubd.base.schemas import ModelConfig
 
 _OF_EVERY_MODEL = """
     EXECUTE_TIMEOUT_SECONDS INITIALIZE_TIMEOUT_SECONDS MAX_MEMORY_MB MAX_REQUESTS SPARE_INSTANCES

@@ -5,9 +5,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from stubd.errors import ServingError
-from stubd.log import log
-from stubd.schemas import Message, ModelConfig, config_pb
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.schemas import Message, ModelConfig, config_pb
 
 _Group = config_pb.ModelInstanceGroup
 _DRIVER = "libcuda.so.1"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from stubd.errors import ServingError
-from stubd.schemas import ModelConfig, config_pb
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd_shm.codes import Code
 
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(\w+)"')

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from stubd.base.schemas import Message, ModelConfig, config_pb
 from stubd.config.faults import Fault, Faults, FieldPath
 from stubd.config.tensor_checks import byte_size, file_faults
-from stubd.schemas import Message, ModelConfig, config_pb
 from stubd_shm import datatypes
 
 _FALSE_TRUE_FIELDS = ("int32_false_true", "fp32_false_true", "bool_false_true")

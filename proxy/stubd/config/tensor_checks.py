@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from stubd.base.schemas import Message, ModelConfig, config_pb
 from stubd.config.faults import Fault, Faults, FieldPath
 from stubd.config.reading import suggestion
-from stubd.schemas import Message, ModelConfig, config_pb
 from stubd_shm import datatypes
 
 _DIMENSION_RULE = "must be integer >= 1, or -1 to indicate a variable-size dimension"

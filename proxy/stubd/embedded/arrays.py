@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import TensorSpec
 from stubd.inference.values import Array, as_numbers, as_objects, datatype_for, pack

@@ -16,6 +16,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypedDict, cast
 
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
 from stubd.embedded.arrays import (
     Lent,
     Plain,
@@ -28,8 +30,6 @@ from stubd.embedded.arrays import (
     take_input,
 )
 from stubd.embedded.host import Host
-from stubd.errors import ServingError, StillLoading
-from stubd.faults import as_serving_error
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.slicing import Outbox, Steps

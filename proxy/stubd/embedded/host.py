@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.inherited import reset_for_server
+from stubd.base.log import backlog, call_handlers_in_background
+from stubd.base.settings import Settings
+from stubd.base.tasks import spawn
 from stubd.inference.request import Request
-from stubd.inherited import reset_for_server
-from stubd.log import backlog, call_handlers_in_background
 from stubd.protocols.frontend import Frontend
-from stubd.runtime import Runtime
-from stubd.settings import Settings
-from stubd.tasks import spawn
+from stubd.server.runtime import Runtime
 from stubd_shm.codes import Code
 
 _Result = TypeVar("_Result")

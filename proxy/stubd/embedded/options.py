@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from stubd.cloud.urls import is_url
-from stubd.conflicts import conflicts
-from stubd.settings import Settings
+from stubd.base.settings import Settings
+from stubd.base.settings_checks import conflicts
+from stubd.repository.cloud.urls import is_url
 
 _TYPES = get_type_hints(Settings)
 # There are no listeners, and the log and the terminal are the program's own.

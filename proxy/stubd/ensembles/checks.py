@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from stubd.base.errors import ServingError
 from stubd.ensembles.graph import Step
-from stubd.errors import ServingError
 from stubd.inference.signature import Signature, TensorSpec, shape_text
 
 _End = tuple[str, TensorSpec, bool]  # who it is, its tensor, whether it has a batch dimension

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from stubd.errors import ServingError
-from stubd.schemas import ModelConfig
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
 
 Scope = tuple[int, ...]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.schemas import ModelConfig
 from stubd.ensembles.checks import check_steps
 from stubd.ensembles.flow import Flow, Frame, Work
 from stubd.ensembles.gate import Gate
 from stubd.ensembles.graph import Graph, Plan, Step, written_steps
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
-from stubd.gpu.data import DeviceData
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.model import Model
 from stubd.inference.request import (
@@ -28,12 +28,12 @@ from stubd.inference.request import (
     Tensor,
 )
 from stubd.inference.signature import TensorSpec
-from stubd.schemas import ModelConfig
+from stubd.memory.device_data import DeviceData
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 
 class Ensemble(Model):

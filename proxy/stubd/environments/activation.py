@@ -7,8 +7,8 @@ import json
 import os
 from pathlib import Path
 
+from stubd.base.errors import ServingError
 from stubd.environments.programs import run
-from stubd.errors import ServingError
 
 OLDEST_PYTHON = "3.10"
 OLDEST_NUMPY = "1.23"

@@ -7,10 +7,10 @@ import hashlib
 from functools import lru_cache
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.base.log import log
 from stubd.environments.cache import Cache
 from stubd.environments.programs import run
-from stubd.errors import ServingError
-from stubd.log import log
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

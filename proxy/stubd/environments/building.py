@@ -11,12 +11,12 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from stubd.base.errors import ServingError
+from stubd.base.log import about, log
 from stubd.environments.activation import OLDEST_NUMPY, OLDEST_PYTHON
 from stubd.environments.cache import Cache
 from stubd.environments.programs import run
 from stubd.environments.requirements import read_requirements
-from stubd.errors import ServingError
-from stubd.log import about, log
 
 # A stub can do with msgpack's pure-Python form, but is faster with one built for its Python.
 _FOR_THE_STUB = (f"numpy>={OLDEST_NUMPY}", "msgpack>=1")

@@ -16,8 +16,8 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from stubd.errors import ServingError
-from stubd.log import log
+from stubd.base.errors import ServingError
+from stubd.base.log import log
 from stubd_shm.codes import Code
 
 # Takes the empty folder, and descriptors that each program that writes there must inherit.

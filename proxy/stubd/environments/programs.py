@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 
 _LINES_KEPT = 40
 _LONGEST_LINE = 16 << 20

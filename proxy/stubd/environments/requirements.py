@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from stubd.base.errors import ServingError
+from stubd.config.fingerprint import fingerprint
 from stubd.environments.archives import file_digest
-from stubd.errors import ServingError
-from stubd.repository.fingerprint import fingerprint
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,6 +1,6 @@
 """The server's one count of the bytes that requests and answers hold (--max-bytes-in-flight)."""
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd_shm.codes import Code
 
 REQUEST_OVERHEAD_BYTES = 1024  # what a request counts for beyond its data, so tiny ones count too

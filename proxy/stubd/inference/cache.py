@@ -10,10 +10,10 @@ from functools import partial
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.inference.request import Request, Response
 from stubd.inference.tensors import detached
-from stubd.settings import Settings
 
 if TYPE_CHECKING:
     from stubd.inference.model import Model

@@ -8,18 +8,18 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from stubd.base.errors import ModelError, Rejection, ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.schemas import ModelConfig
+from stubd.base.tasks import Progress
 from stubd.config.reading import read_labels
-from stubd.errors import ModelError, Rejection, ServingError
-from stubd.faults import as_serving_error
 from stubd.inference.request import SEQUENCE_START, Request, Response
 from stubd.inference.signature import Signature, TensorSpec
 from stubd.inference.statistics import Statistics
-from stubd.schemas import ModelConfig
-from stubd.tasks import Progress
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 
 class Model(ABC):

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
 from stubd_shm.codes import Code
 from stubd_shm.messages import RESPONSE_OVERHEAD_BYTES, DeviceOutputs
 

@@ -7,11 +7,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.memo import Memo
+from stubd.base.schemas import Message, ModelConfig
 from stubd.inference.request import Request, Tensor
-from stubd.log import log
-from stubd.memo import Memo
-from stubd.schemas import Message, ModelConfig
 from stubd_shm.datatypes import BY_NAME, BY_NUMBER
 from stubd_shm.strings import count_strings
 

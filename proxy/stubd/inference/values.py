@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.strings import pack_strings
 

@@ -15,16 +15,16 @@ import psutil
 from stubd.inference.model import Model
 from stubd.inference.request import Request
 from stubd.inference.statistics import FAILURE_REASONS, Times
+from stubd.instances.stub_model import StubModel
 from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Labels, Page
 from stubd.metrics.families import FIRST_RESPONSE, PHASES
 from stubd.metrics.latencies import Summaries, first_response_bounds, time_first_response
 from stubd.metrics.options import Options
-from stubd.supervision.crashes import Kind
-from stubd.supervision.stub_model import StubModel
+from stubd.stubs.crashes import Kind
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 # Each is there from the start, since increase() cannot see a counter's first step from nothing.
 _RESTART_CAUSES = (*get_args(Kind), "max_memory", "max_requests", "requested")

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Page, sample_names
 from stubd.metrics.families import BUILT_IN

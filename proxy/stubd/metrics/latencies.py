@@ -9,12 +9,12 @@ from itertools import pairwise
 from time import monotonic_ns
 from typing import Any
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
 from stubd.inference.request import Request, Response
 from stubd.inference.statistics import COMPUTE_PHASES, Times
 from stubd.metrics.distributions import Histogram, Summary
 from stubd.metrics.families import FIRST_RESPONSE
-from stubd.schemas import ModelConfig
 
 Sink = Callable[[Any, Response], None]
 _DEFAULT_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)

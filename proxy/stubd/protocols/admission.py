@@ -8,8 +8,8 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stubd.base.settings import Settings
     from stubd.protocols.connection import Connection
-    from stubd.settings import Settings
 
 _SPARE_DESCRIPTORS = 64  # for stubs that have to be replaced, and for refusals
 _MOST_REFUSED = 8  # that stay open until their clients have read the reason

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.request import Tensor
 from stubd.inference.tensors import from_values
 from stubd.inference.values import as_numbers

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stubd.errors import ServingError
-from stubd.gpu.data import DeviceData
-from stubd.gpu.regions import CudaRegion
+from stubd.base.errors import ServingError
 from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Tensor
 from stubd.inference.signature import check_string_count, element_count, malformed_strings
+from stubd.memory.device_data import DeviceData
 from stubd.protocols.classification import classify, cost_of_classifying
-from stubd.protocols.regions import Place, copy_in_steps
+from stubd.protocols.regions.cuda import CudaRegion
+from stubd.protocols.regions.registry import Place, copy_in_steps
 from stubd.protocols.slicing import LIGHT_COST, Steps
 from stubd_shm.messages import INLINE_BYTES
 from stubd_shm.strings import count_more_strings

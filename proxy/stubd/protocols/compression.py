@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd_shm.codes import Code
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}  # "deflate" has zlib's framing, in HTTP and gRPC alike

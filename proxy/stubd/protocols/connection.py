@@ -8,8 +8,8 @@ import sys
 import termios
 from typing import TYPE_CHECKING, cast
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
 from stubd.protocols.stalls import WriteWatch
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stubd.errors import ServingError
-from stubd.protocols.assistant import Assistant, channel_to_proxy
+from stubd.base.errors import ServingError
+from stubd.base.helper_process import Assistant, channel_to_proxy
 from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES

@@ -10,18 +10,18 @@ import sys
 from collections.abc import Iterable, Mapping
 from email.utils import formatdate
 
-from stubd.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.settings import ApiKey
 from stubd.inference.model import Model
 from stubd.inference.request import Parameters
 from stubd.protocols.admission import Admission
 from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
-from stubd.protocols.precedents import Precedents
-from stubd.protocols.regions import Regions
+from stubd.protocols.decode_cache import Precedents
+from stubd.protocols.regions.registry import Regions
 from stubd.protocols.slicing import Slicer
 from stubd.protocols.turns import Turns
-from stubd.services import Services
-from stubd.settings import ApiKey
+from stubd.server.services import Services
 from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60

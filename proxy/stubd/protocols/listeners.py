@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from stubd.errors import ServingError
-from stubd.log import log
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.tasks import spawn
 from stubd.protocols import sockets
 from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import Frontend, shutting_down
@@ -21,7 +22,6 @@ from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
 from stubd.protocols.http.connection import HttpConnection, Router
 from stubd.protocols.tls import TlsLayer, tls_context
-from stubd.tasks import spawn
 
 _BACKLOG = 4096
 _SECONDS_TO_FLUSH = 1.0

@@ -6,13 +6,13 @@ import asyncio
 import reprlib
 from typing import Any
 
-from stubd import __version__
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.version import __version__
 from stubd.config.as_json import to_dict
-from stubd.errors import ServingError, StillLoading
+from stubd.config.overrides import FILE_PREFIX, Override
 from stubd.inference.model import Model
+from stubd.instances.stub_model import StubModel
 from stubd.protocols.frontend import Frontend, shutting_down
-from stubd.repository.overrides import FILE_PREFIX, Override
-from stubd.supervision.stub_model import StubModel
 from stubd_shm.codes import Code
 
 _EXTENSIONS = [

@@ -25,8 +25,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from stubd.errors import ServingError, StillLoading
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
 from stubd.protocols.turns import Turns
 from stubd_shm.codes import Code
 

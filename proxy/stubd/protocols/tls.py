@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, cast
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
-from stubd.settings import Settings
 
 _RECORD_BYTES = 16 << 10  # OpenSSL takes one record whole or not at all
 _STEP_BYTES = 256 << 10

@@ -9,16 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stubd.base.errors import ServingError, StillLoading
+from stubd.config.layout import list_models
 from stubd.ensembles.model import Ensemble
-from stubd.errors import ServingError, StillLoading
 from stubd.inference.model import Model
 from stubd.repository.entry import Entry
 from stubd.repository.index import index_rows
-from stubd.repository.layout import list_models
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 
 class Catalog:

@@ -8,25 +8,25 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.log import log
+from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.tasks import all_or_nothing, spawn
 from stubd.config.as_json import config_from_json
+from stubd.config.backends import find_code, infer_backend
 from stubd.config.checks import check_config, check_name
 from stubd.config.defaults import fill_defaults
+from stubd.config.fingerprint import Fingerprint, fingerprint, without_configs
+from stubd.config.layout import select_versions
+from stubd.config.overrides import Override, Upload, check_interpreter
 from stubd.config.reading import read_config
 from stubd.ensembles.model import Ensemble
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
 from stubd.inference.model import Model
-from stubd.log import log
-from stubd.repository.backends import find_code, infer_backend
-from stubd.repository.fingerprint import Fingerprint, fingerprint, without_configs
-from stubd.repository.layout import select_versions
-from stubd.repository.overrides import Override, Upload, check_interpreter
-from stubd.schemas import ModelConfig, config_pb
-from stubd.supervision.stub_model import StubModel
-from stubd.tasks import all_or_nothing, spawn
+from stubd.instances.stub_model import StubModel
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 LoadSteps = Callable[[Ensemble], Awaitable[None]]
 UNLOADED = "unloaded"

@@ -8,20 +8,20 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.tasks import all_or_nothing, spawn
+from stubd.config.fingerprint import fingerprint
+from stubd.config.overrides import Override, check_model_name
 from stubd.ensembles.model import Ensemble
-from stubd.errors import ServingError
-from stubd.log import log
+from stubd.instances.stub_model import StubModel
 from stubd.repository.catalog import Catalog
 from stubd.repository.entry import Entry
-from stubd.repository.fingerprint import fingerprint
-from stubd.repository.overrides import Override, check_model_name
-from stubd.supervision.stub import Stub
-from stubd.supervision.stub_model import StubModel
-from stubd.tasks import all_or_nothing, spawn
+from stubd.stubs.stub import Stub
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
-    from stubd.services import Services
+    from stubd.server.services import Services
 
 
 class Repository(Catalog):

@@ -9,8 +9,8 @@ from typing import Any
 
 from watchfiles import awatch
 
-from stubd.log import log
-from stubd.tasks import spawn
+from stubd.base.log import log
+from stubd.base.tasks import spawn
 
 _QUIET_MS = 50  # an editor's save is several changes
 _LONGEST_BURST_MS = 500

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from time import monotonic_ns
 
-from stubd.per_loop import PerLoop
+from stubd.base.per_loop import PerLoop
 from stubd_shm import linux
 
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
+from stubd.base.schemas import Message, ModelConfig, config_pb
 from stubd.inference.request import Request, Tensor
 from stubd.inference.tensors import from_values, zeros
-from stubd.schemas import Message, ModelConfig, config_pb
 from stubd_shm.datatypes import BY_NUMBER
 
 _Kind = config_pb.BatchInput

@@ -5,9 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
 from stubd.inference.request import Request
-from stubd.schemas import ModelConfig
 
 Ending = tuple[Request, ServingError]  # a request that the caller must now fail
 

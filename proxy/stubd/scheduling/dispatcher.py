@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
+from stubd.base.errors import Rejection, ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import once_a_turn
 from stubd.config.placement import Placement
-from stubd.errors import Rejection, ServingError
-from stubd.faults import as_serving_error
 from stubd.inference.request import Request, fail_all
 from stubd.inference.statistics import Times
 from stubd.scheduling.alarm import Alarm
@@ -21,12 +22,11 @@ from stubd.scheduling.ordering import Ordering
 from stubd.scheduling.quarantine import Quarantine
 from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence import SequenceBatcher
-from stubd.tasks import once_a_turn
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
     from stubd.inference.model import Model
-    from stubd.supervision.stub import Stub
+    from stubd.stubs.stub import Stub
 
 _MOST_TURNS_TO_GATHER = 4
 # A seat that has streams is kept for a suspect at most this long, since a stream may never end.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stubd.base.log import log
+from stubd.base.schemas import Message, ModelConfig
 from stubd.inference.request import Request
-from stubd.log import log
 from stubd.scheduling.batcher import Alone, Batcher, Ending, ragged_inputs, ragged_shape
 from stubd.scheduling.queue import RequestQueue, timed_out
-from stubd.schemas import Message, ModelConfig
 
 _LONE_BATCHES_BEFORE_ADVICE = 3
 

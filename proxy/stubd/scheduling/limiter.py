@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from stubd.base.errors import ServingError
+from stubd.base.settings import ResourceLimit
 from stubd.config.placement import Placement
-from stubd.errors import ServingError
-from stubd.settings import ResourceLimit
 
 Resource = tuple[str, int | None]  # name, and device unless it is global
 

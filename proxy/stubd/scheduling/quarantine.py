@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from stubd.errors import ModelError
-from stubd.gpu.data import DeviceData, first_bytes
+from stubd.base.errors import ModelError
+from stubd.base.schemas import Message, config_pb
 from stubd.inference.request import Request, Response
+from stubd.memory.device_data import DeviceData, first_bytes
 from stubd.scheduling.queue import RequestQueue
-from stubd.schemas import Message, config_pb
-from stubd.supervision.crashes import StubDied
+from stubd.stubs.crashes import StubDied
 from stubd_shm.messages import INLINE_BYTES
 
 _MOST_SUSPECTS = 16_384  # fingerprints

@@ -8,9 +8,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from stubd.errors import Rejection
+from stubd.base.errors import Rejection
+from stubd.base.schemas import Message, config_pb
 from stubd.inference.request import Request
-from stubd.schemas import Message, config_pb
 from stubd_shm.codes import Code
 
 

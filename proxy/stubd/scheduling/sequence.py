@@ -14,7 +14,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 
-from stubd.errors import ModelError, ServingError
+from stubd.base.errors import ModelError, ServingError
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request, Response, Tensor
 from stubd.inference.tensors import detached
 from stubd.scheduling.batcher import Batcher, Ending
@@ -22,7 +23,6 @@ from stubd.scheduling.dynamic import DynamicBatcher
 from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence_inputs import Controls, initial_states
 from stubd.scheduling.slots import SlotBatcher
-from stubd.schemas import ModelConfig, config_pb
 from stubd_shm.codes import Code
 
 _REMEMBERED_ENDINGS = 10_000

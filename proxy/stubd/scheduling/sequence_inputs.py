@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, ModelConfig, config_pb
 from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
 from stubd.inference.signature import shape_text
 from stubd.inference.tensors import from_values, zeros
-from stubd.schemas import Message, ModelConfig, config_pb
 from stubd_shm.datatypes import BY_NUMBER
 from stubd_shm.strings import count_strings
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from stubd.base.schemas import ModelConfig
 from stubd.inference.request import Request, Response
 from stubd.inference.tensors import zeros
 from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shape
-from stubd.schemas import ModelConfig
 
 
 class Filler(Request):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd_shm.codes import Code
 
 OPENTELEMETRY = "opentelemetry"

@@ -21,8 +21,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span, se
 from opentelemetry.trace import Tracer as SpanMaker
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from stubd import __version__
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.version import __version__
 from stubd.inference.request import Request, Response
 from stubd.inference.statistics import Times
 from stubd.tracing.following import Followed

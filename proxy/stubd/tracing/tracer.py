@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.log import log
 from stubd.inference.model import Model
 from stubd.inference.request import Request
-from stubd.log import log
 from stubd.tracing.following import Caller, on_executed
 from stubd.tracing.options import OPENTELEMETRY, Options, parse_setting
 from stubd.tracing.sampling import Sampler

@@ -1,9 +1,9 @@
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.config.checks import check_config
 from stubd.config.defaults import fill_defaults
 from stubd.config.reading import read_config
-from stubd.errors import ServingError
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.config.as_json import config_from_json, to_dict
-from stubd.errors import ServingError
 
 RICH = """
 max_batch_size: 4

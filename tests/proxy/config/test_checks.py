@@ -1,8 +1,8 @@
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.config.checks import check_config, check_name
 from stubd.config.reading import read_config
-from stubd.errors import ServingError
 
 
 def tensor(rest, role="input"):

@@ -1,8 +1,8 @@
 import pytest
 
+from stubd.base.schemas import config_pb
 from stubd.config import checks
 from stubd.config.known_fields import KNOWN_FIELDS
-from stubd.schemas import config_pb
 
 STATE = "state { input_name: 'NAME' output_name: 'o' data_type: TYPE_FP32 dims: 1 }"
 QUEUE = "dynamic_batching { priority_queue_policy { key: 1 value { FIELD } } }"

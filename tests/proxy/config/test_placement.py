@@ -1,7 +1,7 @@
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.config.placement import place_instances
-from stubd.errors import ServingError
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.config.reading import read_config, read_labels
-from stubd.errors import ServingError
 
 CLEAN = """max_batch_size: 8
 parameters {

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from stubd.diagnostics import board
-from stubd.diagnostics.servers import find_servers, server_with_model
-from stubd.errors import ServingError
-from stubd.supervision import segments
+from stubd.base.errors import ServingError
+from stubd.memory import segments
+from stubd.status import status_segment as board
+from stubd.status.servers import find_servers, server_with_model
 
 
 @pytest.fixture

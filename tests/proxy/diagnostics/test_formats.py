@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from stubd.diagnostics import batches, records
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.crashes import records
+from stubd.crashes import saved_batches as batches
 from tests.support.commands import ROOT, run_stubd
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from stubd.diagnostics.recorder import MOST_BATCHES
-from stubd.diagnostics.servers import posted_servers
+from stubd.crashes.recorder import MOST_BATCHES
+from stubd.status.servers import posted_servers
 from tests.support.commands import crash, crash_id, crash_model, stubd
 from tests.support.models import model
 from tests.support.server import STUBD

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
+from stubd.base.errors import ServingError
 from stubd.ensembles.flow import Flow
 from stubd.ensembles.graph import Graph, Step
-from stubd.errors import ServingError
 from tests.support.scheduling import lines_run
 
 

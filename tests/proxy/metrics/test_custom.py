@@ -3,7 +3,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.metrics.custom import CustomMetrics
 from stubd.metrics.exposition import Page
 from tests.support.models import model

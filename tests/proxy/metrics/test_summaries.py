@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.metrics.distributions import Summary
 from stubd.metrics.options import Options
 

@@ -9,7 +9,7 @@ import pytest
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.protocols.grpc.messages import declared_size, is_bare_request, parse, response_parts
 from stubd.protocols.grpc.wire import first_tensor_offset, guess_parts, split_request, varint
 from tests.support.wire import MIRROR, http_head, raw_http

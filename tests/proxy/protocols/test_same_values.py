@@ -10,7 +10,7 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 import stubd
-from stubd.client.values import tensors_for
+from stubd.cli.client.values import tensors_for
 from stubd.inference.signature import TensorSpec
 from stubd_shm.datatypes import BY_NAME
 from tests.support.models import model, signature

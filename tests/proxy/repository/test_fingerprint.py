@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from stubd.repository.fingerprint import fingerprint, without_configs
+from stubd.config.fingerprint import fingerprint, without_configs
 from tests.support.models import write_models
 
 

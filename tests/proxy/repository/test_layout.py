@@ -1,9 +1,9 @@
 import pytest
 from google.protobuf import text_format
 
-from stubd.errors import ServingError
-from stubd.repository.layout import list_models, select_versions
-from stubd.schemas import config_pb
+from stubd.base.errors import ServingError
+from stubd.base.schemas import config_pb
+from stubd.config.layout import list_models, select_versions
 
 
 def config(text=""):

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from stubd.errors import Rejection
+from stubd.base.errors import Rejection
 from stubd.scheduling.batch_inputs import batch_inputs
 from stubd.scheduling.dynamic import DynamicBatcher
 from tests.support.scheduling import Probe, config_of, lines_run

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
+from stubd.base.errors import ServingError
+from stubd.base.schemas import config_pb
+from stubd.base.settings import ResourceLimit
 from stubd.config.placement import Placement
-from stubd.errors import ServingError
 from stubd.scheduling.limiter import Claim, RateLimiter
-from stubd.schemas import config_pb
-from stubd.settings import ResourceLimit
 
 
 def claim(limiter, priority=1, device=0, is_global=False, wake=lambda: None, **needs):

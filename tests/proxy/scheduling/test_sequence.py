@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from stubd.errors import ModelError, ServingError
+from stubd.base.errors import ModelError, ServingError
 from stubd.inference.request import SEQUENCE_END as END
 from stubd.inference.request import SEQUENCE_START as START
 from stubd.inference.request import Response

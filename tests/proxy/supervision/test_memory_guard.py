@@ -15,7 +15,7 @@ LIMIT = 4096 * MIB
 IN_FOLDER = """
 import pathlib, sys
 from stubd.cli.main import main
-from stubd.supervision import oom
+from stubd.stubs import oom
 
 oom.CGROUPS, oom.own_cgroups = pathlib.Path(sys.argv.pop(1)), lambda: {"": "pod/container"}
 main()

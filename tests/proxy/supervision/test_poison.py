@@ -2,10 +2,10 @@
 
 import pytest
 
-from stubd.errors import ModelError, ServingError
+from stubd.base.errors import ModelError, ServingError
 from stubd.inference.request import Request, Response
 from stubd.scheduling.quarantine import Quarantine
-from stubd.supervision.crashes import StubDied
+from stubd.stubs.crashes import StubDied
 from tests.support.faults import Stream, ask, faulty
 
 SECOND = 10**9

@@ -6,8 +6,8 @@ import json
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from stubd.runtime import Runtime
-from stubd.settings import Settings
+from stubd.base.settings import Settings
+from stubd.server.runtime import Runtime
 from tests.support.commands import stubd
 from tests.support.faults import ask, at_start, faulty, kill
 from tests.support.models import model, signature, write_models

@@ -5,7 +5,7 @@ import re
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from stubd.supervision.restart_policy import RestartPolicy
+from stubd.instances.restart_policy import RestartPolicy
 from tests.support.faults import Stream, ask, at_start, faulty, in_background, kill, wait_for_end
 from tests.support.models import model, signature
 from tests.support.waiting import wait_until

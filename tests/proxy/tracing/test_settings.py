@@ -1,6 +1,6 @@
 import pytest
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.tracing.options import DEFAULTS, Options
 from stubd.tracing.sampling import Sampler
 from tests.support.models import model

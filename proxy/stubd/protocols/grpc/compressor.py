@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from stubd.base.tasks import spawn
 from stubd.protocols.compression import deflate
 from stubd.protocols.grpc.header_blocks import Headers
-from stubd.tasks import spawn
 
 if TYPE_CHECKING:
     from stubd.inference.budget import Budget

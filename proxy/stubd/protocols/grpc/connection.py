@@ -6,8 +6,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import once_a_turn
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.farewell import Farewell
@@ -24,7 +25,6 @@ from stubd.protocols.grpc.methods import Metadata
 from stubd.protocols.grpc.outflow import Outflow, Stream
 from stubd.protocols.grpc.reading import MOST_UNREAD_REPLIES, WINDOW_BYTES, FrameReader
 from stubd.protocols.grpc.rpc import Bytes
-from stubd.tasks import once_a_turn
 from stubd_shm.messages import INLINE_BYTES
 
 MAX_STREAMS = 10_000

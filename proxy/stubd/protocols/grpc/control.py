@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.schemas import Message
+from stubd.base.tasks import spawn
 from stubd.protocols import operations
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.messages import parse, plain_parameters
 from stubd.protocols.grpc.rpc import Bytes, Rpc
-from stubd.schemas import Message
-from stubd.tasks import spawn
 
 if TYPE_CHECKING:
     from stubd.protocols.grpc.connection import GrpcConnection

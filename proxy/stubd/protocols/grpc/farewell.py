@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.protocols.grpc import frames
 from stubd_shm.codes import Code
 

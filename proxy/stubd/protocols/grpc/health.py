@@ -9,10 +9,10 @@ import asyncio
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from stubd.faults import as_serving_error
+from stubd.base.faults import as_serving_error
+from stubd.base.schemas import Message
 from stubd.protocols.frontend import Frontend, shutting_down
 from stubd.protocols.grpc.control import Fields, UnaryRpc, unary
-from stubd.schemas import Message
 
 _LOOK_SECONDS = 0.5
 

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stubd.errors import ServingError, StillLoading
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
+from stubd.base.schemas import service_pb
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Precedent
 from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,
@@ -24,10 +26,8 @@ from stubd.protocols.grpc.messages import (
 )
 from stubd.protocols.grpc.rpc import Bytes, Rpc
 from stubd.protocols.grpc.wire import guess_parts, size_without_tensors, varint
-from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
 from stubd.protocols.slicing import Outbox, Steps, when_loaded, while_wanted
 from stubd.protocols.status import shortened
-from stubd.schemas import service_pb
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 

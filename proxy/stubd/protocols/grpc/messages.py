@@ -9,14 +9,14 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, service_pb
 from stubd.inference.request import Parameters, Tensor
 from stubd.inference.signature import element_count, shape_text, unknown_datatype
 from stubd.inference.values import pack_typed
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.protocols.grpc.wire import before_tensors, end_of_tensors, split_request, varint
-from stubd.schemas import Message, service_pb
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.messages import INLINE_BYTES
 

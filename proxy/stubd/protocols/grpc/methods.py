@@ -6,13 +6,13 @@ import base64
 import re
 from contextlib import suppress
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import service_pb
 from stubd.protocols.frontend import Frontend, check_key, forwarded
 from stubd.protocols.grpc import control
 from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.infer import StreamInfer, UnaryInfer
 from stubd.protocols.grpc.rpc import Rpc
-from stubd.schemas import service_pb
 from stubd_shm.codes import Code
 
 _SERVICE = "/inference.GRPCInferenceService/"

@@ -10,12 +10,12 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, config_pb, service_pb
 from stubd.protocols.grpc.control import Fields
 from stubd.protocols.grpc.messages import parse
 from stubd.protocols.grpc.rpc import Bytes, Rpc
 from stubd.protocols.status import GRPC_STATUS
-from stubd.schemas import Message, config_pb, service_pb
 from stubd_shm.codes import Code
 
 _REFLECTION_SERVICES = [f"grpc.reflection.{each}.ServerReflection" for each in ("v1", "v1alpha")]

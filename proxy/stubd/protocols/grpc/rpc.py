@@ -14,8 +14,9 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stubd.errors import ServingError, StillLoading
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import spawn
 from stubd.protocols.compression import WINDOW_BITS, deflate
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
 from stubd.protocols.grpc.compressor import Compressor
@@ -23,7 +24,6 @@ from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.wire import first_tensor_offset
 from stubd.protocols.stalls import WriteWatch
 from stubd.protocols.status import GRPC_STATUS, grpc_message
-from stubd.tasks import spawn
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 

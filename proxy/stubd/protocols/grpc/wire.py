@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 
 RAW_INPUT_CONTENTS = 7  # its field in ModelInferRequest
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import orjson
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.protocols.status import shortened
 
 JSON = b"Content-Type: application/json\r\n"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import cast
 
-from stubd.errors import ServingError, StillLoading
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
+from stubd.base.memo import Memo
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.request import Request
-from stubd.memo import Memo
 from stubd.protocols.connection import Connection
 from stubd.protocols.frontend import (
     STALLED_REQUEST_SECONDS,

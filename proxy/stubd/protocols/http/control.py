@@ -7,12 +7,12 @@ import binascii
 import reprlib
 from typing import Any
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
+from stubd.config.overrides import FILE_PREFIX
 from stubd.protocols import operations
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.http.head import HttpError
 from stubd.protocols.http.json_data import expect
-from stubd.repository.overrides import FILE_PREFIX
 
 Document = dict[str, Any]  # the request's body; empty if it has none
 

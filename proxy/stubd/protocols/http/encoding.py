@@ -7,15 +7,15 @@ import math
 import re
 from itertools import islice
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import spawn
 from stubd.protocols.compression import WINDOW_BITS, deflate
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Handler, Head
 from stubd.protocols.http.json_data import MAX_JSON_BYTES
 from stubd.protocols.http.large_json import in_steps
 from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
-from stubd.tasks import spawn
 from stubd_shm.codes import Code
 
 _QUICK_BYTES = 64 << 10

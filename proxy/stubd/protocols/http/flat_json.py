@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.model import Model
 from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec, fits, shape_text

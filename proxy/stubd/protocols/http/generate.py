@@ -8,8 +8,8 @@ from typing import Any
 
 import orjson
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.converter import HEAVY_BYTES

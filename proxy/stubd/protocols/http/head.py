@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import httptools
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.request import Parameters
 from stubd.protocols.compression import WINDOW_BITS
 

@@ -12,12 +12,13 @@ from typing import Any
 
 import orjson
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
 from stubd.inference.model import Model
 from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import shape_text
 from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Precedent
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import reply_encoded
@@ -30,7 +31,6 @@ from stubd.protocols.http.json_data import (
     parse_object,
 )
 from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
-from stubd.protocols.precedents import LONGEST_KEY_BYTES, Precedent
 from stubd.protocols.slicing import Steps, when_loaded
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME

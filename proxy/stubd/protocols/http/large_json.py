@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import rapidjson
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.request import Tensor
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.frontend import TENSOR_ALIGNMENT

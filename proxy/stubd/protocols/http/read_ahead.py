@@ -6,7 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from stubd.errors import ServingError
+from stubd.base.errors import ServingError
 from stubd.inference.budget import Budget
 
 _MOST_BYTES = 256 << 10  # reading goes on this far, since that is how a hang-up is noticed

@@ -10,8 +10,9 @@ from urllib.parse import unquote
 
 import orjson
 
-from stubd.errors import ServingError
-from stubd.faults import as_serving_error
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import spawn
 from stubd.protocols.frontend import Frontend, check_key, shutting_down
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
@@ -20,9 +21,8 @@ from stubd.protocols.http.encoding import decoding, reply_encoded
 from stubd.protocols.http.generate import generate, generate_stream
 from stubd.protocols.http.head import Body, Handler, Head, HttpError
 from stubd.protocols.http.infer import infer
+from stubd.protocols.http.infer_stream import infer_stream
 from stubd.protocols.http.large_json import converting, read_object
-from stubd.sidecar.frames import infer_stream
-from stubd.tasks import spawn
 
 
 class _Route(NamedTuple):

@@ -1,0 +1,23 @@
+"""Turns the proxy's own trouble into an error for the one request that met it."""
+
+import errno
+import os
+
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd_shm.codes import Code
+
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
+
+
+def as_serving_error(error: Exception) -> ServingError:
+    """What a client is told of an exception. A bug's details go to the log only."""
+    if isinstance(error, ServingError):
+        return error
+    if isinstance(error, MemoryError):
+        return ServingError("the server is out of memory", Code.OVERLOADED)
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        reason = os.strerror(error.errno)
+        return ServingError(f"the server is short of resources: {reason}", Code.OVERLOADED)
+    log.error("internal error while handling a request", exc_info=error)
+    return ServingError("internal error; the server's log has the details", Code.INTERNAL)

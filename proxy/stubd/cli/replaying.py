@@ -1,0 +1,280 @@
+"""Runs a fatal batch again, in a private server that has no sockets and one stub.
+
+Everything but the stub's terminal is what a real server runs, so the model finds its own Python,
+its warm-up, its time limits and its metrics. A model that it calls (BLS) is loaded here too, at the
+first call: a replay never touches a server that is in use.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import json
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.settings import Settings
+from stubd.base.tasks import spawn
+from stubd.config.as_json import config_from_json
+from stubd.config.backends import find_code, infer_backend
+from stubd.config.defaults import fill_defaults
+from stubd.config.overrides import Override
+from stubd.config.reading import read_config
+from stubd.crashes.describing import record_of
+from stubd.crashes.records import Record
+from stubd.crashes.saved_batches import PATH_SETTINGS, PLAIN_SETTINGS, Batch
+from stubd.crashes.stacks import add_source_lines
+from stubd.environments.choice import Environment, Environments, package_folder
+from stubd.inference.model import Model
+from stubd.inference.request import Request, Response, Tensor
+from stubd.instances.stub_model import StubModel
+from stubd.repository.repository import Repository
+from stubd.server.services import Services
+from stubd.stubs.crashes import Cause, Crash
+
+_BACKEND = package_folder("stubd_stub") / "replay.py"
+_UNWANTED_PARAMETERS = "SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB", "ISOLATE_ERRORS"
+_TIME_LIMITS = "EXECUTE_TIMEOUT_SECONDS", "INITIALIZE_TIMEOUT_SECONDS"
+
+
+class ReplayedRequest(Request):
+    __slots__ = ("errors", "last_outputs", "responses")
+
+    def __init__(self, saved: dict[str, Any], inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.id, self.inputs, self.outputs = saved["id"], inputs, saved["outputs"]
+        self.correlation_id, self.flags = saved["correlation_id"], saved["flags"]
+        self.timeout_us, self.parameters = saved["timeout_us"], saved["parameters"]
+        self.responses = 0
+        self.errors: list[str] = []
+        self.last_outputs: list[dict[str, Any]] = []
+
+    def deliver(self, response: Response) -> None:
+        if response.error is not None:
+            self.errors.append(response.error.message)
+        elif response.outputs is not None:
+            self.responses += 1
+            keys = "name", "datatype", "shape"
+            self.last_outputs = [dict(zip(keys, each, strict=False)) for each in response.outputs]
+
+
+@dataclasses.dataclass
+class Outcome:
+    requests: list[ReplayedRequest]
+    crash: Record | None = None
+    interrupted: bool = False  # by Ctrl-C, or by leaving the debugger
+
+
+class _OnDemand(Repository):
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
+        self._attempts: dict[str, asyncio.Task[None]] = {}
+        self._failures: dict[str, str] = {}
+
+    def find(self, name: str, version: str = "", namespace: str = "") -> Model:
+        try:
+            return super().find(name, version, namespace)
+        except ServingError as error:
+            if name not in self._attempts:
+                self._attempts[name] = spawn(self._attempt(name))
+            if not self._attempts[name].done():
+                raise StillLoading(name, self._attempts[name]) from None
+            reason = self._failures.get(name, error.message)
+            raise ServingError(f"The replay could not load it: {reason}", error.code) from None
+
+    async def is_model_ready(self, name: str, version: str = "") -> bool:
+        try:
+            self.find(name, version)
+        except StillLoading as loading:
+            await loading.wait()
+        except ServingError:
+            return False
+        return await super().is_model_ready(name, version)
+
+    async def _attempt(self, name: str) -> None:
+        try:
+            await self.load(name, Override())
+        except ServingError as error:
+            self._failures[name] = error.message
+
+
+class _Environments(Environments):
+    """Gives the replay's backend the environment of the code that it stands in for."""
+
+    def __init__(self, settings: Settings, real_code: Path, address: str) -> None:
+        super().__init__(settings)
+        self._real_code, self._address = real_code, address
+
+    async def prepare(
+        self, config: ModelConfig, model_folder: Path, version_folder: Path, code: Path
+    ) -> Environment:
+        if code != _BACKEND:
+            return await super().prepare(config, model_folder, version_folder, code)
+        environment = await super().prepare(config, model_folder, version_folder, self._real_code)
+        environment.variables["STUBD_REPLAY_SOCKET"] = self._address
+        return environment
+
+
+def move(batch: Batch, repository: Path) -> None:
+    """Points a batch at another copy of its model."""
+    crash, setup = batch.crash, batch.setup
+    old, new = Path(crash["folder"]), repository.absolute() / crash["model"]
+    crash["folder"] = str(new)
+    setup["version_folder"] = str(new / Path(setup["version_folder"]).relative_to(old))
+    setup["repositories"], setup["directory"] = [str(new.parent)], os.getcwd()
+    if setup["args"]:
+        setup["args"]["model_repository"] = str(new)
+
+
+def settings_for(batch: Batch, *, debug: bool) -> Settings:
+    saved = batch.setup["settings"]
+    values = {name: saved[name] for name in PLAIN_SETTINGS if name in saved}
+    values |= {name: Path(saved[name]) for name in PATH_SETTINGS if saved.get(name)}
+    if debug:
+        values |= {"execute_timeout_seconds": 0, "initialize_timeout_seconds": 0}
+    repositories = [Path(each) for each in batch.setup["repositories"]]
+    return Settings(model_repository=repositories, model_control_mode="explicit", **values)
+
+
+def requests_of(batch: Batch) -> list[ReplayedRequest]:
+    data = iter(batch.data)
+    return [
+        ReplayedRequest(
+            saved,
+            [
+                (each["name"], each["datatype"], tuple(each["shape"]), next(data))
+                for each in saved["inputs"]
+            ],
+        )
+        for saved in batch.requests
+    ]
+
+
+class Replay:
+    """Make it inside a running event loop."""
+
+    def __init__(self, batch: Batch, settings: Settings, *, debug: bool) -> None:
+        crash, setup = batch.crash, batch.setup
+        folder, version_folder = Path(crash["folder"]), Path(setup["version_folder"])
+        if not version_folder.is_dir():
+            raise ServingError(
+                f"the model's folder {version_folder} does not exist. Name the repository that "
+                f"has '{crash['model']}' with --model-repository."
+            )
+        with suppress(OSError):
+            os.chdir(setup["directory"])  # the model may open files by relative paths
+        self._outcome = Outcome(requests_of(batch))
+        self._services = services = Services(settings)
+        services.repository = _OnDemand(services)
+        self._config = _config_of(batch, services, debug=debug)
+        self._code = find_code(self._config, version_folder, settings)
+        self._orders = {
+            "code": str(self._code),
+            "version_folder": str(version_folder),
+            "folder": str(folder),
+            "args": setup["args"],
+            "stop_in": debug and ("execute" if batch.requests else "initialize"),
+        }
+        name, version = crash["model"], int(crash["version"])
+        self._model = StubModel(services, name, version, folder, version_folder, _BACKEND)
+        self._log_crash, services.crashes.listeners = services.crashes.listeners, [self._on_crash]
+
+    async def run(self, announce: Callable[[int], object]) -> Outcome:
+        """`announce` gets the stub's pid before any of the model's code runs."""
+        services = self._services
+        with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address := os.path.join(folder, "replay"))
+            listener.listen()
+            listener.setblocking(False)
+            services.environments = _Environments(services.settings, self._code, address)
+            lending = spawn(self._lend_terminal(listener, announce))
+            work = services.loop.create_task(self._execute())
+            services.loop.add_signal_handler(signal.SIGINT, self._interrupt, work)
+            try:
+                with suppress(asyncio.CancelledError):
+                    await work
+            except ServingError as error:
+                if not (self._outcome.crash or self._outcome.interrupted):
+                    raise ServingError(f"the model does not start: {error.message}") from None
+            finally:
+                lending.cancel()
+                await services.repository.stop()
+                services.close()
+        return self._outcome
+
+    async def _execute(self) -> None:
+        await self._model.load(self._config)
+        try:
+            stub = self._model.instances[0].stub
+            if stub is not None and self._outcome.requests:
+                stub.start(self._outcome.requests)
+                stub.flush()
+                await self._model.progress.until(lambda: not stub.is_busy)
+        finally:
+            await self._model.stop()
+
+    async def _lend_terminal(
+        self, listener: socket.socket, announce: Callable[[int], object]
+    ) -> None:
+        """The other end is stubd_stub/replay.py."""
+        loop = self._services.loop
+        is_announced = False
+        while True:  # a model that prepares the process for NumPy is imported by a second stub
+            with (await loop.sock_accept(listener))[0] as connection:
+                for stub in () if is_announced else self._model.stubs:
+                    announce(stub.process.pid)
+                is_announced = True
+                socket.send_fds(connection, [b"!"], [0, 1, 2])
+                await loop.sock_sendall(connection, json.dumps(self._orders).encode() + b"\n")
+                with suppress(ConnectionError):
+                    if await loop.sock_recv(connection, 1):  # the user has left the debugger
+                        self._outcome.interrupted = True
+                        self._stop_restarting()
+                        for stub in self._model.stubs:
+                            stub.discard()
+
+    def _interrupt(self, work: asyncio.Task[None]) -> None:
+        self._outcome.interrupted = True
+        if not self._model.stubs:
+            work.cancel()  # its environment is still being built
+        for stub in self._model.stubs:
+            stub.kill(Cause("time_limit", "was interrupted"))  # which says where it was
+
+    def _stop_restarting(self) -> None:
+        if self._model.instances:
+            self._model.pool.close()
+
+    def _on_crash(self, crash: Crash) -> None:
+        if crash.model is self._model:
+            self._stop_restarting()
+            self._outcome.crash = record = record_of(crash)
+            add_source_lines(record["threads"])
+        else:
+            for listener in self._log_crash:
+                listener(crash)
+
+
+def _config_of(batch: Batch, services: Services, *, debug: bool) -> ModelConfig:
+    if args := batch.setup["args"]:
+        config = config_from_json(args["model_config"])
+    else:  # it died before its config was complete
+        written = read_config(Path(batch.crash["folder"]), services.settings.model_config_name)
+        config = written or config_pb.ModelConfig()
+        infer_backend(config, Path(batch.crash["folder"]))
+    # No scheduler feeds a passive instance. `initialize` is still told the device that it had.
+    del config.instance_group[:]
+    config.instance_group.add(count=1, kind="KIND_CPU", passive=True)
+    for key in _UNWANTED_PARAMETERS + (_TIME_LIMITS if debug else ()):
+        config.parameters.pop(key, None)
+    if debug:
+        config.ClearField("model_warmup")  # the debugger is to stop at the fatal batch
+    fill_defaults(config, batch.crash["model"], services.gpu_count)
+    return config

@@ -1,0 +1,93 @@
+"""Which backend a model needs, and the file that defines that backend's TritonPythonModel."""
+
+from __future__ import annotations
+
+import os
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
+from stubd.base.settings import Settings
+from stubd.config.defaults import fill_defaults
+from stubd.config.layout import module_file, version_folders
+from stubd.environments.choice import package_folder
+from stubd_shm.codes import Code
+
+BUILT_IN = ("onnxruntime", "pytorch", "tensorflow")
+# The first that is present decides.
+_BACKEND_BY_FILE = {
+    "model.py": "python",
+    "model.plan": "tensorrt",
+    "model.savedmodel": "tensorflow",
+    "model.graphdef": "tensorflow",
+    "model.onnx": "onnxruntime",
+    "model.xml": "openvino",
+    "model.pt": "pytorch",
+    "model.pt2": "pytorch",
+}
+
+
+def infer_backend(written: ModelConfig, folder: Path) -> None:
+    """Where a config names no backend, sets the one that the model's files show."""
+    if written.backend or written.platform or written.HasField("ensemble_scheduling"):
+        return
+    if written.default_model_filename:
+        suffix = os.path.splitext(written.default_model_filename)[1]
+        written.backend = _BACKEND_BY_FILE.get(f"model{suffix}", "")
+        return
+    for place in list(version_folders(folder).values())[::-1] or [folder]:
+        if module_file(place, "model.py"):  # the other files may be its weights
+            return
+        for filename, backend in _BACKEND_BY_FILE.items():
+            if os.path.exists(place / filename):
+                written.backend, written.default_model_filename = backend, filename
+                return
+
+
+def backend_of(written: ModelConfig, folder: Path) -> str:
+    """The backend that a config, as it is written, comes to. An ensemble has none."""
+    config = type(written)()
+    config.CopyFrom(written)
+    infer_backend(config, folder)
+    fill_defaults(config, folder.name)
+    return str(config.backend)
+
+
+def has_backend(written: ModelConfig, folder: Path, settings: Settings) -> bool:
+    """Whether this server has code for the model's backend. None of it is imported."""
+    backend = backend_of(written, folder)
+    return backend == "python" or _code_of(backend, written, settings) is not None
+
+
+def find_code(config: ModelConfig, version_folder: Path, settings: Settings) -> Path:
+    backend = str(config.backend or config.platform)
+    if backend == "python":
+        own = version_folder / str(config.default_model_filename)
+        if (found := module_file(version_folder, config.default_model_filename)) is None:
+            raise ServingError(f"Python model file not found in '{own}'")
+        return found
+    code = _code_of(backend, config, settings)
+    if code is None:
+        raise ServingError(
+            f"model '{config.name}' needs the backend '{backend}', which is not built in "
+            f"({', '.join(BUILT_IN)}), in --backend-directory or in an installed package. For one "
+            "of Triton's native backends, run Triton too and name it with --upstream.",
+            Code.UNSUPPORTED,
+        )
+    return code
+
+
+def _code_of(backend: str, config: ModelConfig, settings: Settings) -> Path | None:
+    if settings.backend_directory is not None and "/" not in backend and backend != "..":
+        code = settings.backend_directory.absolute() / backend / "model.py"
+        if os.path.isfile(code):
+            return code
+    ours = package_folder("stubd_stub") / "backends"
+    if backend in BUILT_IN:
+        return ours / backend / "model.py"
+    # Only a stub can see which backends are installed in a model's own environment.
+    has_own_packages = "EXECUTION_ENV_PATH" in config.parameters
+    if has_own_packages or entry_points(group="stubd.backends", name=backend):
+        return ours / "installed" / "model.py"
+    return None

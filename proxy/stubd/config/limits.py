@@ -1,0 +1,71 @@
+"""How a model's stubs are supervised: config parameters, each over a server-wide default."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
+from stubd.base.settings import Settings
+
+
+@dataclass(frozen=True)
+class Limits:
+    """0 turns a limit off."""
+
+    execute_seconds: float
+    initialize_seconds: float
+    memory_bytes: int
+    requests: int
+    spares: int
+    concurrent_executes: int
+    isolates_errors: bool  # the requests of a batch that raised run again, each alone
+    grace_seconds: float  # for a stub that is stopped or does not answer its health flag
+
+    @classmethod
+    def of(cls, config: ModelConfig, settings: Settings) -> Limits:
+        def number(key: str, default: float, *, whole: bool = False) -> float:
+            if key not in config.parameters:
+                return default
+            text = config.parameters[key].string_value
+            try:
+                value = int(text) if whole else float(text)
+            except ValueError:
+                value = -1
+            if not 0 <= value < math.inf:
+                raise ServingError(
+                    f"parameter {key} of model '{config.name}' must be a "
+                    f"{'whole ' if whole else ''}number, 0 or more, not {text!r}"
+                )
+            return value
+
+        python = settings.backend_config.get("python", {})
+        limits = cls(
+            number("EXECUTE_TIMEOUT_SECONDS", settings.execute_timeout_seconds),
+            number("INITIALIZE_TIMEOUT_SECONDS", settings.initialize_timeout_seconds),
+            int(number("MAX_MEMORY_MB", settings.max_memory_mb) * (1 << 20)),
+            int(number("MAX_REQUESTS", settings.max_requests, whole=True)),
+            int(number("SPARE_INSTANCES", 0, whole=True)),
+            int(number("MAX_CONCURRENT_EXECUTES", 1, whole=True)) or 1,
+            _isolates_errors(config),
+            float(python.get("stub-timeout-seconds", 30)),
+        )
+        if settings.debug:  # for every model, since any may be waiting for the one that is paused
+            return replace(limits, execute_seconds=0, initialize_seconds=0, grace_seconds=0)
+        return limits
+
+
+def _isolates_errors(config: ModelConfig) -> bool:
+    if "ISOLATE_ERRORS" not in config.parameters:
+        return False
+    subject = f"parameter ISOLATE_ERRORS of model '{config.name}'"
+    text: str = config.parameters["ISOLATE_ERRORS"].string_value
+    if text.lower() not in ("true", "false"):
+        raise ServingError(f"{subject} must be true or false, not {text!r}")
+    if text.lower() == "true" and config.HasField("sequence_batching"):
+        raise ServingError(
+            f"{subject} cannot go with sequence_batching: a request that ran twice would change "
+            "its sequence's state twice. Catch the exception in execute() instead."
+        )
+    return text.lower() == "true"

@@ -1,0 +1,1 @@
+"""The record of each crash, and the saved batch that `stubd replay` runs again."""

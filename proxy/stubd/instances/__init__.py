@@ -1,0 +1,1 @@
+"""One model's stubs: how many there are, and how they start, warm up and are replaced."""

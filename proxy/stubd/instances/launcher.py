@@ -1,0 +1,106 @@
+"""Takes a stub from a fork to its first request: the import, `initialize` and the warm-up."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import orjson
+
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
+from stubd.config.as_json import to_dict
+from stubd.config.placement import Placement
+from stubd.instances.warmup import warm_up
+from stubd.stubs.model_files import ModelFiles
+from stubd.stubs.stub import LEAST_SECONDS_TO_FINALIZE, Stage, Stub
+from stubd_shm import messages
+from stubd_shm.codes import Code
+
+if TYPE_CHECKING:
+    from stubd.instances.stub_model import StubModel
+
+
+async def import_model(
+    model: StubModel,
+    name: str,
+    files: ModelFiles,
+    draft: ModelConfig | None = None,
+    on_fork: Callable[[], None] = lambda: None,
+) -> tuple[Stub, str | None]:
+    """A new stub that has imported the model, and what `auto_complete_config` made of `draft`.
+
+    A stub is forked from a template that has already imported NumPy. If the model turns out to
+    change the process before it imports NumPy, as by setting OMP_NUM_THREADS, its stubs come from
+    a template that made the same changes first.
+    """
+    places = [str(path) for path in (model.code, model.version_folder, model.folder)]
+    load = messages.LOAD, *places, files.module_paths(), draft and _as_json(draft)
+    while True:
+        environment, failure = model.environment, None
+        stub = await _fork(model, name, files)
+        on_fork()
+        try:
+            _, completed, stub.facts = await stub.ask(*load)
+        except ServingError as error:
+            failure = error
+        except BaseException:
+            await stub.stop(LEAST_SECONDS_TO_FINALIZE)
+            raise
+        changes = stub.facts.get("before_numpy")
+        if not changes and failure is None:
+            model.facts = stub.facts
+            return stub, completed
+        await stub.stop(LEAST_SECONDS_TO_FINALIZE)
+        if not changes:
+            assert failure is not None
+            raise failure
+        variables = environment.variables | {messages.BEFORE_NUMPY: json.dumps(changes)}
+        model.environment = dataclasses.replace(environment, variables=variables)
+
+
+async def initialize(stub: Stub, placement: Placement) -> None:
+    """Has a stub that has imported the model run `initialize` and warm up. A failure ends it."""
+    model = stub.model
+    stub.name = placement.name
+    stub.args = {
+        "model_config": _as_json(model.config),
+        "model_instance_kind": placement.kind,
+        "model_instance_name": placement.name,
+        "model_instance_device_id": str(placement.device_id),
+        "model_repository": str(model.folder),
+        "model_version": model.version_text,
+        "model_name": model.name,
+    }
+    states = [state.output_name for state in model.config.sequence_batching.state]
+    options = messages.Options(
+        decoupled=model.decoupled,
+        outputs=None if model.signature.is_open else [*model.signature.outputs, *states],
+        overlaps=model.decoupled or model.limits.concurrent_executes > 1,
+        isolates_errors=model.limits.isolates_errors,
+    )
+    try:
+        await stub.ask(messages.INITIALIZE, stub.args, tuple(options))
+        await warm_up(stub)
+    except BaseException:
+        await stub.stop(LEAST_SECONDS_TO_FINALIZE)
+        raise
+    if stub.is_starting:
+        stub.stage = Stage.READY
+
+
+async def _fork(model: StubModel, name: str, files: ModelFiles) -> Stub:
+    try:
+        return Stub(model, name, await model.services.forkers.ready_for(model.environment), files)
+    except (OSError, MemoryError) as error:
+        raise ServingError(
+            f"cannot start a stub: {str(error) or 'out of memory'}. Each needs 260 KiB of /dev/shm "
+            "and eight file descriptors.",
+            Code.OVERLOADED,
+        ) from None
+
+
+def _as_json(config: ModelConfig) -> str:
+    return orjson.dumps(to_dict(config)).decode()

@@ -1,0 +1,401 @@
+"""The stubs of one model, and the one loop that moves them toward what is wanted.
+
+Every event only changes an `Instance` and then calls `_reconcile`. That holds for a crash, a
+worn-out stub, a changed instance count and `stubd restart`. `_reconcile` alone starts stubs and
+gives them seats at the dispatcher.
+
+    a start ends well ──▶ _adopt: the new stub serves, and its predecessor retires
+    a start fails ──────▶ the order's owner hears of it, or the restart policy sets a delay
+    a stub retires ─────▶ it finishes its requests and sequences, runs `finalize`, and exits
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Collection
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.log import about, log
+from stubd.base.tasks import once_a_turn, spawn
+from stubd.instances.instance import HEALTHY, Instance, Order, State
+from stubd.instances.instance_diff import Plan, changes, likeness
+from stubd.instances.launcher import import_model, initialize
+from stubd.instances.retirement import Retirements
+from stubd.scheduling.dispatcher import Dispatcher
+from stubd.stubs.crashes import Crash, StubDied
+from stubd.stubs.model_files import ModelFiles
+from stubd.stubs.stub import Stage, Stub
+from stubd_shm.codes import Code
+
+if TYPE_CHECKING:
+    from stubd.instances.stub_model import StubModel
+
+# Requests wait this long for the successor of a stub that has reached MAX_REQUESTS. After that,
+# and at once if the model is known to start slowly, the old stub serves them.
+_PAUSE_SECONDS = 1.0
+_SPARE_DELAY_SECONDS = 0.02  # a spare's first answer should not wait for a fork
+_LONGEST_SHORTAGE_SECONDS = 0.5  # between tries, while the proxy lacks descriptors or memory
+
+
+class InstancePool:
+    def __init__(self, model: StubModel, files: ModelFiles) -> None:
+        self.instances: list[Instance] = []
+        self.files = files  # that every serving stub has loaded
+        self.dispatcher = Dispatcher(model, self._expects_stub)
+        self.needs_attention = False  # call `admit` before each request
+        self._model = model
+        self._loop = model.services.loop
+        self._arriving: list[Instance] = []  # they join `instances` once all of them are ready
+        self._retirements = Retirements(model, self.dispatcher)
+        self._reconcile_soon = once_a_turn(self._loop, self._reconcile)
+        self._timer: asyncio.TimerHandle | None = None
+        self._start_seconds = 0.0  # from the last fork until that stub was ready
+        self._changed_data: list[str] = []  # the files for which instances are being replaced
+        self._is_closed = False
+
+    # What is wanted.
+
+    async def resize(self, plan: Plan, imported: Stub | None = None) -> None:
+        """Adds and removes instances. If a new one cannot start, nothing changes."""
+        leaving, places = changes(self.instances, plan)
+        self._arriving = arriving = [Instance(*place) for place in places]
+        try:
+            for instance in arriving:
+                if instance.serves:
+                    instance.reservation = self.dispatcher.reserve(instance.placement)
+            await self._order(arriving, self.files, imported)
+        except BaseException:
+            self._arriving = []
+            await self._remove(arriving)
+            raise
+        self._arriving, gone = [], set(leaving)
+        self.instances = [each for each in self.instances if each not in gone] + arriving
+        self._reconcile()
+        await self._remove(leaving)
+
+    async def restart(self, files: ModelFiles) -> Collection[int | str]:
+        """Replaces every stub with one that loads `files`. Returns the sequences that it ended.
+
+        With the files that are loaded, it goes one instance at a time. With others, every old stub
+        stops taking requests when the first new one is ready, so that their answers never mix.
+        """
+        old = {instance: instance.stub for instance in self.instances}
+        ended: list[int | str] = []
+        for instance, stub in old.items():
+            if instance in self.instances and instance.stub is stub:
+                await self._order([instance], files)
+            elif others := [each for each in self.instances if each.stub is None]:
+                await self._order(others, files, keep_starts=True)
+            if stub is not None:
+                ended += await self._retirements.wait_for(stub)
+        return ended
+
+    def go_cold(self) -> None:
+        """Retires every stub. The model stays healthy, and its next request starts them again."""
+        for instance in self.instances:
+            self._cancel_start(instance)
+            self._vacate(instance, State.COLD)
+            instance.worn_out = None
+        self._reconcile()
+
+    def admit(self) -> None:
+        """Wakes a cold pool for a request, and refuses the request if no instance can start."""
+        for instance in self.instances:
+            if instance.state is State.COLD:
+                instance.absence = State.STARTING
+                self._reconcile_soon()
+        if refusal := self._refusal():
+            raise refusal
+
+    def close(self) -> None:
+        """Starts no further stub."""
+        self._is_closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        for instance in *self.instances, *self._arriving:
+            self._cancel_start(instance)
+            self.dispatcher.cancel_reservation(instance.reservation)
+            if instance.order is not None and not instance.order.outcome.done():
+                error = ServingError(f"model '{self._model.name}' was unloaded", Code.UNAVAILABLE)
+                instance.order.outcome.set_exception(error)
+
+    # What there is.
+
+    def problem(self) -> str | None:
+        serving = [instance for instance in self.instances if instance.serves]
+        states = {instance.state for instance in serving}
+        if states & HEALTHY:
+            return None
+        if State.FAILED in states:
+            return f"it cannot start: {next(each.failure for each in serving if each.failure)}"
+        if State.UNRESPONSIVE in states:
+            return "its stub does not answer"
+        return "its stub is restarting" if serving else "all of its instances are passive"
+
+    def _refusal(self) -> ServingError | None:
+        if any(each.serves and each.state is not State.FAILED for each in self.instances):
+            return None
+        message = f"model '{self._model.name}' is unavailable: {self.problem()}"
+        return ServingError(message, Code.UNAVAILABLE)
+
+    def _expects_stub(self) -> bool:
+        return any(each.serves and each.needs_stub for each in self.instances)
+
+    # The loop.
+
+    def _reconcile(self) -> None:
+        if self._is_closed:
+            return
+        now = self._loop.time()
+        self._promote_spares(now)
+        alarms = []
+        for instance in self.instances:
+            if instance.stub is not None and instance.serves:
+                self._seat(instance, instance.stub, now)
+                alarms.append(instance.paused_until)
+        for instance in *self.instances, *self._arriving:
+            if instance.needs_stub and instance.starting is None:
+                if now >= instance.next_start or instance.order is not None:
+                    instance.starting = spawn(self._start(instance))
+                    instance.starting.add_done_callback(partial(self._on_start_ended, instance))
+                else:
+                    alarms.append(instance.next_start)
+        refusal = self._refusal() if self.instances else None
+        is_cold = any(instance.state is State.COLD for instance in self.instances)
+        self.needs_attention = is_cold or refusal is not None
+        if refusal is not None:
+            self.dispatcher.fail_waiting(refusal)
+        if self._timer is not None:
+            self._timer.cancel()
+        if due := min((each for each in alarms if now < each < math.inf), default=None):
+            self._timer = self._loop.call_later(max(due - now, 0.001), self._reconcile)
+
+    def _seat(self, instance: Instance, stub: Stub, now: float) -> None:
+        if stub.seat is None:
+            self.dispatcher.add_seat(instance.placement, stub)
+        assert stub.seat is not None
+        if stub.seat.is_open != (is_open := now >= instance.paused_until):
+            self.dispatcher.set_open(stub.seat, is_open)
+
+    def _promote_spares(self, now: float) -> None:
+        """A ready spare takes over from an instance that cannot serve, which becomes the spare."""
+        spares = [each for each in self.instances if each.is_spare and each.state is State.READY]
+        for instance in self.instances if spares else ():
+            if spares and instance.serves and (instance.stub is None or instance.worn_out):
+                place = likeness(instance.placement)
+                spares.remove(spare := min(spares, key=lambda s: likeness(s.placement) != place))
+                spare.is_spare, instance.is_spare = False, True
+                instance.next_start = max(instance.next_start, now + _SPARE_DELAY_SECONDS)
+                if instance.stub is not None:
+                    self._vacate(instance, State.STARTING)
+
+    # Starting.
+
+    async def _order(
+        self,
+        instances: list[Instance],
+        files: ModelFiles,
+        imported: Stub | None = None,
+        *,
+        keep_starts: bool = False,
+    ) -> None:
+        """Waits until each instance has a new stub, and raises as soon as one cannot start."""
+        outcomes = []
+        for instance in instances:
+            if not keep_starts:
+                self._cancel_start(instance)
+            instance.order, imported = Order(files, self._loop.create_future(), imported), None
+            outcomes.append(instance.order.outcome)
+        self._reconcile()
+        try:
+            await asyncio.gather(*outcomes)
+        finally:
+            for instance in instances:
+                if instance.order is not None and instance.order.files is not self.files:
+                    self._cancel_start(instance)
+                instance.order = None
+
+    def _cancel_start(self, instance: Instance) -> None:
+        if instance.starting is not None and instance.starting is not asyncio.current_task():
+            instance.starting.cancel()
+
+    def _on_start_ended(self, instance: Instance, _task: asyncio.Task[None]) -> None:
+        instance.starting = None
+        self._reconcile_soon()
+
+    async def _start(self, instance: Instance) -> None:
+        order, began = instance.order, self._loop.time()
+
+        def on_fork() -> None:
+            nonlocal began
+            began = self._loop.time()
+            if instance.worn_out == "max_requests" and instance.paused_until:
+                instance.paused_until = began + _PAUSE_SECONDS
+                self._reconcile_soon()
+
+        files, stub = (order.files, order.imported) if order else (self.files, None)
+        predecessor = instance.stub or instance.previous
+        if predecessor is not None and predecessor.stage is Stage.DEAD:
+            predecessor = None
+        try:
+            stub = stub or (await import_model(self._model, instance.name, files, None, on_fork))[0]
+            await initialize(stub, instance.placement)
+            self._start_seconds = self._loop.time() - began
+            is_different = files is not self.files
+            if self.instances and not is_different:
+                is_different = await self._check_files(instance)
+        except BaseException as error:
+            if stub is not None and stub.stage is Stage.READY:
+                self._retirements.begin(stub)
+            if not isinstance(error, Exception):
+                raise
+            await self._on_failed_start(instance, as_serving_error(error), predecessor)
+        else:
+            if is_different:
+                self._replace_others(instance, files)
+            self._adopt(instance, stub)
+
+    async def _check_files(self, instance: Instance) -> bool:
+        """Whether the stub that has just started may have loaded other data than its siblings."""
+        model = self._model
+        edited, (replaced, added) = await self.files.edited_code(), await self.files.changed_data()
+        if instance.worn_out == "files_changed":
+            # What changes again so soon is the model's own output, and must not cause a loop.
+            self.files.blame_model([path for path in replaced if path in self._changed_data])
+            replaced = [path for path in replaced if path not in self._changed_data]
+        if replaced:
+            self._changed_data = replaced
+        elif added:
+            model.forget_answers()
+        notices = []
+        if edited:
+            notices.append(
+                f"{_listed(edited)} changed on disk, but every instance runs the code that was "
+                f"loaded. To run the new code: stubd restart {model.name}"
+            )
+        if self._changed_data:
+            notices.append(
+                f"{_listed(self._changed_data)} changed on disk after the model was loaded, so all "
+                "of its instances were started again to read the same files"
+            )
+        elif added:
+            notices.append(f"{_listed(added)} appeared or changed on disk after the model's load")
+        if notices and (notice := ". ".join(notices)) != model.notice:
+            model.notice = notice
+            log.warning(f"model '{model.name}': {notice}")
+        return bool(replaced)
+
+    def _replace_others(self, first: Instance, files: ModelFiles) -> None:
+        """`first` has a stub with other files, so no stub with the old ones may take a request."""
+        cause = "files_changed" if files is self.files else "requested"
+        if files is not self.files:
+            self.files, self._changed_data, self._model.notice = files, [], None
+        for instance in *self.instances, *self._arriving:
+            if instance is not first and instance.state is not State.COLD:
+                self._cancel_start(instance)
+                if instance.stub is not None:
+                    self._vacate(instance, State.STARTING, is_hurried=cause == "requested")
+                    instance.worn_out = cause
+        self._model.forget_answers()
+
+    def _adopt(self, instance: Instance, stub: Stub) -> None:
+        order, instance.order = instance.order, None
+        if cause := instance.worn_out or (order and instance.stub and "requested"):
+            instance.restarts[cause] += 1
+            instance.policy.died(worked=True, ready_seconds=0)
+        self._vacate(instance, State.STARTING, is_hurried=order is not None)
+        if instance.previous is not None and stub.stage is Stage.READY:
+            log.info(f"ready again, as pid {stub.process.pid}", extra=about(instance.name))
+        instance.stub, instance.failure, instance.worn_out = stub, None, None
+        instance.paused_until, instance.changed_ns = 0.0, time.monotonic_ns()
+        stub.on_crash = partial(self._on_crash, instance)
+        stub.on_worn_out = partial(self._on_worn_out, instance, stub)
+        stub.on_responsive = self._reconcile_soon
+        if order is not None and not order.outcome.done():
+            order.outcome.set_result(None)
+        if stub.crash is not None:
+            self._on_crash(instance, stub, stub.crash)
+        else:
+            self._reconcile()
+
+    async def _on_failed_start(
+        self, instance: Instance, error: ServingError, predecessor: Stub | None
+    ) -> None:
+        order, instance.order = instance.order, None
+        if order is not None and not order.outcome.done():
+            order.outcome.set_exception(error)
+            instance.next_start = math.inf if instance in self._arriving else instance.next_start
+            return
+        is_shortage = error.code is Code.OVERLOADED
+        if predecessor is not None and not is_shortage:
+            # The old stub may hold a port, a lock or the memory that the new one needs.
+            log.info(f"waiting for the old stub to end: {error}", extra=about(instance.name))
+            if instance.stub is predecessor:
+                self._vacate(instance, State.STARTING)
+            await asyncio.wait([predecessor.exited])
+            return
+        instance.policy.failed_to_start(raised=not is_shortage and not isinstance(error, StubDied))
+        delay = min(instance.policy.delay_seconds, _LONGEST_SHORTAGE_SECONDS if is_shortage else 60)
+        log.error(f"cannot start: {error}; next try in {delay:g} s", extra=about(instance.name))
+        instance.next_start, instance.paused_until = self._loop.time() + delay, 0.0
+        self._note_failure(instance, error.message)
+
+    # Losing a stub.
+
+    def _on_crash(self, instance: Instance, stub: Stub, crash: Crash) -> None:
+        instance.last_crash = crash
+        if stub.seat is not None:
+            self.dispatcher.remove_seat(stub.seat, crash.summary)
+        if stub is instance.stub:
+            ready_seconds = (time.monotonic_ns() - instance.changed_ns) / 1e9
+            instance.policy.died(worked=stub.has_worked, ready_seconds=ready_seconds)
+            instance.restarts[crash.cause.kind] += 1
+            instance.next_start = self._loop.time() + instance.policy.delay_seconds
+            instance.worn_out = None
+            self._vacate(instance, State.RESTARTING)
+            self._note_failure(instance, crash.summary)
+            self._reconcile()
+
+    def _on_worn_out(self, instance: Instance, stub: Stub, cause: str, reason: str) -> None:
+        if stub is not instance.stub:
+            return
+        log.info(f"replacing the stub: {reason}", extra=about(instance.name))
+        instance.worn_out = cause
+        # More work would only make a stub that is too large grow, so that one never resumes.
+        if stub.seat and (cause == "max_memory" or self._start_seconds < _PAUSE_SECONDS):
+            instance.paused_until = math.inf
+            self.dispatcher.set_open(stub.seat, False)  # at once: the dispatcher may be in mid-turn
+        self._reconcile_soon()
+
+    def _note_failure(self, instance: Instance, reason: str) -> None:
+        if instance.policy.is_broken:
+            instance.failure, instance.absence = reason, State.FAILED
+        else:
+            instance.absence = State.RESTARTING
+
+    def _vacate(self, instance: Instance, absence: State, *, is_hurried: bool = False) -> None:
+        """Leaves the instance with no stub. A living one retires."""
+        instance.absence = absence
+        if (stub := instance.stub) is not None:
+            instance.stub, instance.previous, instance.changed_ns = None, stub, time.monotonic_ns()
+            if stub.stage is not Stage.DEAD:
+                self._retirements.begin(stub, is_hurried=is_hurried)
+
+    async def _remove(self, instances: list[Instance]) -> None:
+        stubs = [instance.stub for instance in instances if instance.stub is not None]
+        starts = [instance.starting for instance in instances if instance.starting is not None]
+        for instance in instances:
+            self._cancel_start(instance)
+            self._vacate(instance, State.COLD, is_hurried=True)
+            self.dispatcher.cancel_reservation(instance.reservation)
+        if pending := [*starts, *(stub.exited for stub in stubs)]:
+            await asyncio.wait(pending)
+
+
+def _listed(paths: list[str]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more files" if len(paths) > 3 else "")

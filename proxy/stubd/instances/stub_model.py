@@ -1,0 +1,196 @@
+"""A model whose instances run in stubs."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Collection, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stubd.base.errors import ServingError
+from stubd.base.schemas import Message, ModelConfig
+from stubd.config.as_json import config_from_json
+from stubd.config.checks import check_config
+from stubd.config.defaults import fill_defaults
+from stubd.config.limits import Limits
+from stubd.config.placement import place_instances
+from stubd.environments.choice import Environment
+from stubd.inference.model import Model
+from stubd.inference.request import Request
+from stubd.instances.instance import Instance, State
+from stubd.instances.instance_diff import Plan, with_spares
+from stubd.instances.launcher import import_model
+from stubd.instances.pool import InstancePool
+from stubd.memory.gpu_memory import asks_for_device_inputs
+from stubd.scheduling.dispatcher import Dispatcher
+from stubd.stubs.model_files import ModelFiles
+from stubd.stubs.stub import LEAST_SECONDS_TO_FINALIZE, Stub
+
+if TYPE_CHECKING:
+    from stubd.server.services import Services
+
+_STARTS_A_CORE = 4
+_SECONDS_AT_A_PROMPT = 86400.0
+
+
+class StubModel(Model):
+    dispatcher: Dispatcher
+    environment: Environment
+    limits: Limits
+    pool: InstancePool
+
+    def __init__(
+        self,
+        services: Services,
+        name: str,
+        version: int,
+        folder: Path,
+        version_folder: Path,
+        code: Path,
+    ) -> None:
+        """`code` is the file that defines TritonPythonModel."""
+        super().__init__(services, name, version, folder)
+        self.version_folder = version_folder
+        self.code = code
+        self.is_debugged = name in services.settings.debug
+        self.stubs: set[Stub] = set()  # every live process: starting and retiring ones too
+        self.facts: dict[str, Any] = {}
+        self.predecessors: list[StubModel] = []  # earlier loads that still have requests
+        # Hundreds of stubs that import at once would keep the proxy from its probes.
+        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * len(os.sched_getaffinity(0)))
+        self._has_pool = False
+
+    @property
+    def instances(self) -> list[Instance]:
+        return self.pool.instances if self._has_pool else []
+
+    async def load(
+        self, written: ModelConfig, first_import: AbstractAsyncContextManager[Any] | None = None
+    ) -> None:
+        """One stub imports the model and completes its config. Then all instances start.
+
+        That import runs alone, holding `first_import`, since a module may unpack or download files.
+        """
+        settings = self.services.settings
+        config = self._with_defaults(written)
+        self.limits = Limits.of(config, settings)
+        self.environment = await self.services.environments.prepare(
+            config, self.folder, self.version_folder, self.code
+        )
+        try:
+            files = ModelFiles(self.folder, self.version_folder)
+            await files.begin_load()
+            draft = None if settings.disable_auto_complete_config else config
+            async with first_import or nullcontext():
+                stub, completed = await import_model(
+                    self, self._plan(config)[0][0].name, files, draft
+                )
+            if completed is not None:
+                config = self._with_defaults(config_from_json(completed))
+            check_config(config, self.folder, settings.model_config_name)
+            self.configure(config)
+            self.takes_device_inputs = asks_for_device_inputs(config)
+            self.limits = Limits.of(config, settings)
+            self.pool, self._has_pool = InstancePool(self, files), True
+            self.dispatcher = self.pool.dispatcher
+            await self.pool.resize(self._plan(config), stub)
+            await files.end_load()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def rescale(self, instance_groups: Iterable[Message]) -> None:
+        """Adds and removes instances, leaving alone those that stay."""
+        config = type(self.config)()
+        config.CopyFrom(self.config)
+        del config.instance_group[:]
+        config.instance_group.extend(instance_groups)
+        config = self._with_defaults(config)
+        check_config(config, self.folder, self.services.settings.model_config_name)
+        previous, self.config = self.config, config
+        try:
+            await self.pool.resize(self._plan(config))
+        except BaseException:
+            self.config = previous
+            raise
+
+    async def restart(self) -> Collection[int | str]:
+        """Replaces every stub with one that loads the files as they are on disk now.
+
+        Returns the ids of the sequences that outlasted --exit-timeout-secs, and so were ended.
+        """
+        files = self.pool.files
+        if await files.is_out_of_date():
+            files = ModelFiles(self.folder, self.version_folder)
+            await files.begin_load()
+        is_new = files is not self.pool.files
+        try:
+            return await self.pool.restart(files)
+        finally:
+            if is_new and files is self.pool.files:
+                await files.end_load()
+            self.forget_answers()  # an installed package may have changed, which no check sees
+
+    def forget_answers(self) -> None:
+        """Keeps the response cache from serving earlier answers, under any ensemble too."""
+        self.revision += 1
+        self.services.repository.publish()
+
+    def _run(self, request: Request) -> None:
+        if self.pool.needs_attention:
+            self.pool.admit()
+        if self.limits.isolates_errors:
+            request.keeps_inputs = True
+        self.dispatcher.submit(request)
+
+    def problem(self) -> str | None:
+        return self.pool.problem()
+
+    async def is_ready(self) -> bool:
+        if "is_ready" in self.facts["hooks"]:
+            ready = (each for each in self.instances if each.serves and each.state is State.READY)
+            if not all(await asyncio.gather(*(i.stub.says_ready() for i in ready if i.stub))):
+                return False
+        return self.problem() is None
+
+    def sequence_ids(self) -> Collection[int | str]:
+        return self.dispatcher.batcher.sequence_ids()
+
+    def abort(self, error: ServingError) -> None:
+        for stub in self.stubs:
+            stub.recall()
+        if self._has_pool:
+            self.dispatcher.fail_waiting(error)
+        for stub in self.stubs:
+            for request in list(stub.open.values()):
+                request.cancel(error)
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._has_pool:
+            self.pool.close()
+            self.dispatcher.close()
+        self.progress.notify()
+        while self.stubs:
+            await asyncio.gather(*map(self.finalize, self.stubs))
+        self.services.custom_metrics.close_account(self)
+
+    async def finalize(self, stub: Stub) -> None:
+        """Has a stub run `finalize` and exit."""
+        # A stub that is still in `execute` has had its time to drain already.
+        allowed = self.services.settings.exit_timeout_secs
+        seconds = 0 if stub.batches else _SECONDS_AT_A_PROMPT if self.is_debugged else allowed
+        await stub.stop(max(seconds, LEAST_SECONDS_TO_FINALIZE))
+
+    def _with_defaults(self, written: ModelConfig) -> ModelConfig:
+        config = type(written)()
+        config.CopyFrom(written)
+        fill_defaults(config, self.name, self.services.gpu_count)
+        return config
+
+    def _plan(self, config: ModelConfig) -> Plan:
+        services = self.services
+        placements = place_instances(config, services.gpu_count, services.settings.cpu_fallback)
+        return with_spares(placements, self.limits.spares)

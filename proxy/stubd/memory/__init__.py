@@ -1,0 +1,1 @@
+"""Shared memory: the named segments, the heap of large tensors, and each GPU's pool."""

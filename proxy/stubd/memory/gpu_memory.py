@@ -1,0 +1,143 @@
+"""A server's GPU memory, and the moves of tensors between it and the host."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from stubd.base.errors import ServingError
+from stubd.base.schemas import ModelConfig
+from stubd.inference.request import Request, Tensor
+from stubd.memory.device_data import DeviceData, copy_to_host, cuda_errors
+from stubd.memory.gpu_pool import Arena, Pool
+from stubd_shm import cuda
+from stubd_shm.allocator import Allocator
+from stubd_shm.messages import INLINE_BYTES, DeviceOutputs
+
+_DEFAULT_LIMIT_BYTES = 4 << 30
+_TRIM_SECONDS = 2.0
+_SECONDS_TO_CLOSE = 2.0  # that an allocation waits for stubs to close arenas that are in its way
+_FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
+
+
+class GpuMemory:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, host: Allocator, limits: dict[int, int]
+    ) -> None:
+        # By device. While there is none, the proxy has no CUDA context and no tensor is on a GPU.
+        self.pools: dict[int, Pool] = {}
+        self._loop = loop
+        self._host = host
+        self._limits = limits
+        self._arena_numbers = itertools.count()
+        self._trimming: asyncio.TimerHandle | None = None
+
+    async def start(self, device: int) -> Pool:
+        """Importing CuPy and making a context take seconds, which the loop cannot spare."""
+        if device not in self.pools:
+            with cuda_errors():
+                await asyncio.to_thread(cuda.synchronize, device)
+        if device not in self.pools:
+            limit = self._limits.get(device, _DEFAULT_LIMIT_BYTES)
+            self.pools[device] = Pool(device, limit, self._arena_numbers)
+            if self._trimming is None:
+                self._trim()
+        return self.pools[device]
+
+    async def allocate(self, device: int, size: int) -> DeviceData:
+        pool, loop = await self.start(device), self._loop
+        deadline = loop.time() + _SECONDS_TO_CLOSE
+        while True:
+            try:
+                return pool.allocate(size)
+            except ServingError:
+                if not pool.is_shrinking or loop.time() > deadline:
+                    raise
+            await asyncio.sleep(0.001)
+
+    def copy(self, data: Any, device: int) -> Any:
+        """A block of a started device's pool, with the same bytes as any tensor's data."""
+        block = self.pools[device].allocate(len(data))
+        block.fill_from(data)
+        return block
+
+    def host_copy(self, data: memoryview | DeviceData) -> bytes | memoryview:
+        """In the form that a stub is given without another copy."""
+        if len(data) <= INLINE_BYTES:
+            return bytes(data)
+        block = self._host.allocate(len(data)).data
+        copy_to_host(block, data)
+        return block
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        data: object = tensor[3]
+        return (*tensor[:3], self.host_copy(data)) if isinstance(data, DeviceData) else tensor
+
+    def admit(self, request: Request, *, takes_device: bool) -> None:
+        """Puts a request's inputs where its model can have them, and has them to itself."""
+        request.inputs = [self._admitted(tensor, takes_device) for tensor in request.inputs]
+        request.may_be_on_device = takes_device
+
+    def for_sink(self, outputs: Sequence[Tensor], taken: DeviceOutputs) -> Sequence[Tensor]:
+        return [
+            tensor if taken is True or tensor[0] in taken else self.on_host(tensor)
+            for tensor in outputs
+        ]
+
+    def preferably_on(self, device: int, tensor: Tensor) -> Tensor:
+        """The tensor as it is, if it cannot be moved there."""
+        data: object = tensor[3]
+        is_there = isinstance(data, DeviceData) and data.device == device
+        if is_there or tensor[1] == "BYTES" or device not in self.pools:
+            return tensor
+        try:
+            return *tensor[:3], self.copy(data, device)
+        except ServingError:
+            return tensor
+
+    def usage(self) -> list[dict[str, int | None]]:
+        return [_usage(self.pools[device]) for device in sorted(self.pools)]
+
+    def close(self) -> None:
+        if self._trimming is not None:
+            self._trimming.cancel()
+        for pool in self.pools.values():
+            pool.close()
+
+    def _admitted(self, tensor: Tensor, takes_device: bool) -> Tensor:
+        data: object = tensor[3]
+        if not takes_device or tensor[1] == "BYTES":
+            return self.on_host(tensor)
+        if isinstance(data, DeviceData) and not isinstance(data.allocation, Arena):
+            return *tensor[:3], self.copy(data, data.device)  # out of a client's region
+        return tensor
+
+    def _trim(self) -> None:
+        self._trimming = self._loop.call_later(_TRIM_SECONDS, self._trim)
+        for pool in self.pools.values():
+            pool.trim()
+
+
+def asks_for_device_inputs(config: ModelConfig) -> bool:
+    value = config.parameters[_FORCE_CPU].string_value if _FORCE_CPU in config.parameters else "yes"
+    if value not in ("yes", "no"):
+        raise ServingError(f"Incorrect value for {_FORCE_CPU}: {value!r}. It is 'yes' or 'no'.")
+    return value == "no"
+
+
+def _usage(pool: Pool) -> dict[str, int | None]:
+    used = total = None
+    try:
+        used, total = cuda.memory_in_use(pool.device)
+    except cuda.CudaError:
+        pass  # a failing GPU must not take the status board and the metrics with it
+    return {
+        "gpu": pool.device,
+        "pool_bytes": pool.size,
+        "pool_used_bytes": pool.used,
+        "pool_limit_bytes": pool.limit,
+        "memory_used_bytes": used,
+        "memory_total_bytes": total,
+    }

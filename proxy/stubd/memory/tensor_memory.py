@@ -1,0 +1,90 @@
+"""The heap as the proxy sees it: its own zone, and one for each process that it talks to."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections.abc import Callable, Iterator
+
+from stubd.memory.gpu_memory import GpuMemory
+from stubd_shm.allocator import Allocator
+from stubd_shm.heap import ZONE_BYTES, Heap, round_to_pages
+
+_TRIM_SECONDS = 2.0
+
+
+class TensorMemory:
+    def __init__(self, loop: asyncio.AbstractEventLoop, gpu_limits: dict[int, int]) -> None:
+        self.loop = loop
+        self.heap = Heap.create()
+        self.allocator = Allocator(self.heap, zone=0)
+        self.gpu = GpuMemory(loop, self.allocator, gpu_limits)
+        self.closed = False
+        self._zones_made = 0
+        self._free_zones: list[int] = []  # a heap
+        self._trimming = loop.call_later(_TRIM_SECONDS, self._trim)
+
+    def open_zone(self, tell_free: Callable[[int], None]) -> Zone:
+        if not self._free_zones:
+            self._zones_made += 1
+            self._free_zones.append(self._zones_made)
+        return Zone(self, heapq.heappop(self._free_zones), tell_free)
+
+    def reuse_zone(self, number: int) -> None:
+        heapq.heappush(self._free_zones, number)
+
+    def close(self) -> None:
+        self.closed = True
+        self._trimming.cancel()
+        self.gpu.close()
+        self.heap.close()
+
+    def _trim(self, steps: Iterator[bool] | None = None) -> None:
+        steps = steps or self.allocator.trim_in_steps()
+        if next(steps, False):
+            self._trimming = self.loop.call_later(0, self._trim, steps)
+        else:
+            self._trimming = self.loop.call_later(_TRIM_SECONDS, self._trim)
+
+
+class Zone:
+    """The blocks that one stub has handed over. They stay readable after the stub has died."""
+
+    def __init__(self, memory: TensorMemory, number: int, tell_free: Callable[[int], None]) -> None:
+        self.number = number
+        self._memory = memory
+        self._tell_free: Callable[[int], None] | None = tell_free
+        self._sizes: dict[int, int] = {}  # by address
+
+    def adopt(self, address: int, size: int) -> memoryview:
+        if address // ZONE_BYTES != self.number or address in self._sizes:
+            raise ValueError(f"the block at {address:#x} is not the stub's to give")
+        block = self._memory.heap.block(address, size, self._release)
+        self._sizes[address] = size
+        return block.data
+
+    def retire(self) -> None:
+        """The stub is dead: gives back every page outside the blocks that it had handed over."""
+        self._tell_free = None
+        start = self.number * ZONE_BYTES
+        for address, size in sorted(self._sizes.items()):
+            self._memory.heap.give_back(start, address)
+            start = address + round_to_pages(size)
+        self._memory.heap.give_back(start, (self.number + 1) * ZONE_BYTES)
+        self._reuse_if_empty()
+
+    def _release(self, address: int) -> None:
+        if not self._memory.closed:
+            self._memory.loop.call_soon_threadsafe(self._forget, address)
+
+    def _forget(self, address: int) -> None:
+        size = self._sizes.pop(address)
+        if self._tell_free is not None:
+            self._tell_free(address)
+        elif not self._memory.closed:
+            self._memory.heap.give_back(address, address + round_to_pages(size))
+            self._reuse_if_empty()
+
+    def _reuse_if_empty(self) -> None:
+        if not self._sizes:
+            self._memory.reuse_zone(self.number)

@@ -1,0 +1,117 @@
+"""`POST .../infer_stream`: the request of `infer`, answered by any number of binary responses.
+
+    0                4                 12
+    +----------------+-----------------+------+-------------+
+    | JSON size: u32 | data size: u64  | JSON | binary data |    one a response; little-endian
+    +----------------+-----------------+------+-------------+
+
+The head of the answer is sent as soon as the request is queued, so a client that waits for it can
+keep a sequence in order over several connections.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import orjson
+
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.inference.model import Model
+from stubd.inference.request import Response
+from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.head import Body, Head
+from stubd.protocols.http.infer import Inference, model_of
+from stubd.protocols.http.json_data import expect, parse_object
+from stubd.protocols.http.large_json import Gaps, stream_in_steps
+from stubd.protocols.regions.registry import Place
+from stubd.protocols.slicing import Outbox, Steps
+from stubd_shm.codes import Code
+from stubd_shm.messages import INLINE_BYTES
+
+_SIZES = struct.Struct("<IQ")
+_CONTENT_TYPE = b"Content-Type: application/vnd.stubd.frames\r\n"
+_ALIGNMENT = 64
+
+
+def infer_stream(connection: HttpConnection, head: Head, body: Body) -> None:
+    model = model_of(connection, head)
+    # Shims come in by this door. Sent on to a shim, a request would come back for ever.
+    if "STUBD_ADDRESS" in model.config.parameters:
+        raise ServingError(
+            f"stubd does not run model '{model.name}', and its upstream Triton has only a shim for "
+            "it. Add the model to stubd's repository; a native one needs --local-backend too.",
+            Code.NOT_FOUND,
+        )
+    _FramedInference(connection, head).start(model, body)
+
+
+class _FramedInference(Inference):
+    __slots__ = ("_has_begun", "_outbox", "_room")
+
+    def __init__(self, connection: HttpConnection, head: Head) -> None:
+        super().__init__(connection, head)
+        self._has_begun = False
+        self._outbox = Outbox(self.frontend.slicer)
+        self._room: Place | None = None  # what is left of the client's `output_region`
+
+    def read(self, model: Model, document: dict[str, Any], binary: Body) -> None:
+        super().read(model, document, binary)
+        if self.places:
+            raise ServingError("infer_stream takes one 'output_region', not a region for an output")
+        if "output_region" in document:
+            where = expect(dict, document["output_region"], "'output_region'")
+            self._room = self.frontend.regions.place("output_region", where)
+
+    def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
+        self.read(model, parse_object(text), binary)  # a precedent would lack the output_region
+
+    def submit_to(self, model: Model) -> None:
+        super().submit_to(model)
+        self.begin()
+
+    def backlog(self) -> int:
+        return super().backlog() + self._outbox.size
+
+    def begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self.connection.begin_stream(200, _CONTENT_TYPE)
+
+    def deliver(self, response: Response) -> None:
+        self.begin()
+        fail = self.connection.reply_error
+        self._outbox.add(self._send(response), response.size, fail, self.is_wanted)
+
+    def _send(self, response: Response) -> Steps[None]:
+        frame: dict[str, Any] = {"final": response.final}
+        error, text, binary = response.error, list[Body](), list[Body]()
+        if response.outputs is not None:
+            try:
+                placed = self._place_outputs(response)
+                outputs, gaps = (yield from self.as_asked(response.outputs)), Gaps()
+                described, data = self.encode(outputs, response, gaps.leave)
+                whole = frame | {"response": orjson.Fragment(described), "in_region": placed}
+                text, binary = (yield from gaps.fill(self.connection, orjson.dumps(whole))), data
+            except Exception as failure:
+                error = as_serving_error(failure)
+        if error is not None:
+            message = error.message.encode(errors="replace").decode()
+            frame |= {"error": message, "code": error.code.name}
+        text = text or [orjson.dumps(frame)]
+        sizes = _SIZES.pack(sum(map(len, text)), sum(map(len, binary)))
+        yield from stream_in_steps(self.connection, [sizes, *text, *binary])
+        if response.final:
+            self.connection.end_stream()
+
+    def _place_outputs(self, response: Response) -> dict[str, tuple[int, int]]:
+        """No part of the region is used twice: the client may be far behind in its reading."""
+        self.places = {}
+        for name, _, _, data in response.outputs or ():
+            room = self._room
+            if room and INLINE_BYTES < len(data) <= room.size and name not in (self.classes or ()):
+                self.places[name] = room._replace(size=len(data))
+                taken = len(data) + -len(data) % _ALIGNMENT
+                self._room = room._replace(offset=room.offset + taken, size=room.size - taken)
+        return {name: (place.offset, place.size) for name, place in self.places.items()}

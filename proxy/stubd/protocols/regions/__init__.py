@@ -1,0 +1,1 @@
+"""The shared-memory regions that clients register, on the host and on GPUs."""

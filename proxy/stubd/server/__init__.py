@@ -1,0 +1,1 @@
+"""Puts the other packages together into a running server."""

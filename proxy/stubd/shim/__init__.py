@@ -1,0 +1,1 @@
+"""Shims: small Python-backend models with which a Triton calls this server's models."""

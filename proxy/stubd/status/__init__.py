@@ -1,0 +1,1 @@
+"""What a running server tells the `stubd` command, and how that command finds the server."""

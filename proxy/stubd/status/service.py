@@ -1,0 +1,158 @@
+"""The server's side of the `stubd` command: the board, the control socket, the crash recorder."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import time
+
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.tasks import spawn
+from stubd.base.version import __version__
+from stubd.crashes import saved_batches as batches
+from stubd.crashes.recorder import Recorder
+from stubd.instances.stub_model import StubModel
+from stubd.server.services import Services
+from stubd.status import control
+from stubd.status import status_segment as board
+from stubd.status.processes import pid_namespace
+from stubd.status.snapshot import model_rows, server_stage
+from stubd.stubs.crashes import Crash
+
+_BEAT_SECONDS = 0.5
+_MOST_IDS = 20
+_SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the board
+
+
+class Diagnostics:
+    def __init__(self, services: Services, urls: dict[str, str]) -> None:
+        """`urls` fills as the server starts to listen."""
+        self._services = services
+        self._recorder = Recorder()
+        self._constants = {
+            "pid": os.getpid(),
+            "pid_namespace": pid_namespace(),
+            "stubd": __version__,
+            "started_ns": time.monotonic_ns(),
+            "urls": urls,
+            "control": services.segments.stem,
+            "crash_folder": str(self._recorder.folder),
+        }
+        self._restarts: dict[str, asyncio.Task[str | None]] = {}  # by model
+        self._listener: asyncio.Server | None = None
+        self._board: tuple[str, int] | None = None  # name, descriptor
+        self._timer: asyncio.TimerHandle | None = None
+        self._has_complained = False
+        services.crashes.listeners += [self._recorder.record, self._on_crash]
+
+    async def open(self) -> None:
+        commands: dict[str, control.Command] = {
+            "snapshot": self._give_snapshot,
+            "records": self._give_records,
+            "batch": self._give_batch,
+            "restart": self._restart,
+        }
+        # The socket first: its name is a secret until the board shows it, so nobody can take it.
+        self._listener = await control.listen(self._services.segments.stem, commands)
+        try:
+            self._board = self._services.segments.create(board.SUFFIX)
+        except OSError as error:
+            raise ServingError(f"cannot create a segment in /dev/shm: {error}") from None
+        self._beat()
+
+    async def stop_restarting(self) -> None:
+        for task in self._restarts.values():
+            task.cancel()
+        await asyncio.gather(*self._restarts.values(), return_exceptions=True)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._listener is not None:
+            self._listener.close()
+        self._recorder.close()
+        if self._board is not None:
+            self._services.segments.remove(self._board[0])
+            os.close(self._board[1])
+            self._board = None
+
+    def _snapshot(self) -> board.Snapshot:
+        repository = self._services.repository
+        return self._constants | {
+            "stage": server_stage(repository),
+            "models": model_rows(repository),
+            "gpus": self._services.memory.gpu.usage(),
+        }
+
+    def _beat(self) -> None:
+        assert self._board is not None
+        self._beat_in(_BEAT_SECONDS)
+        try:
+            board.post(self._board[1], json.dumps(self._snapshot()).encode())
+        except OSError as error:
+            if not self._has_complained:
+                self._has_complained = True
+                log.warning(f"cannot post the status that `stubd health` reads: /dev/shm: {error}")
+
+    def _beat_in(self, seconds: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._services.loop.call_later(seconds, self._beat)
+
+    def _on_crash(self, _crash: Crash) -> None:
+        if self._board is not None:
+            self._beat_in(_SECONDS_AFTER_CRASH)
+
+    async def _give_snapshot(self, _argument: str) -> control.Answer:
+        self._beat()  # so that the board is never behind what a user has already seen
+        return self._snapshot(), ()
+
+    async def _give_records(self, _argument: str) -> control.Answer:
+        return self._recorder.records(), ()
+
+    async def _give_batch(self, crash_id: str) -> control.Answer:
+        return None, batches.encode(self._recorder.batch(crash_id))
+
+    async def _restart(self, name: str) -> control.Answer:
+        """Answers with what went wrong, if anything. The restart outlasts whoever asked for it."""
+        repository = self._services.repository
+        if repository.stopping:
+            raise ServingError("the server is shutting down")
+        named = [model for model in repository.models() if model.name == name]
+        models = [model for model in named if isinstance(model, StubModel)]
+        if not models:
+            reason = "has no stubs of its own; restart its steps" if named else "is not loaded"
+            raise ServingError(f"model '{name}' {reason}")
+        if name in self._restarts:
+            raise ServingError(f"model '{name}' is being restarted already")
+        task = self._restarts[name] = spawn(_roll(name, models))
+        task.add_done_callback(lambda _: self._restarts.pop(name))
+        await asyncio.wait([task])
+        return "the server is shutting down" if task.cancelled() else task.result(), ()
+
+
+async def _roll(name: str, models: list[StubModel]) -> str | None:
+    """Restarts each version in turn. Returns what went wrong, in words for the command."""
+    log.info(f"restarting '{name}', as `stubd restart` asks")
+    ended: list[int | str] = []
+    faults = []
+    for model in models:
+        before = {instance.stub for instance in model.instances}
+        try:
+            ended += await model.restart()
+        except ServingError as error:
+            kept = before & {instance.stub for instance in model.instances} - {None}
+            outcome = "keeps its old stubs, as" if kept else "is short of an instance, as"
+            faults.append(f"'{name}' {outcome} a new one did not start: {error.message}")
+            break
+    if ended:
+        ids = ", ".join(map(repr, ended[:_MOST_IDS])) + (", ..." if len(ended) > _MOST_IDS else "")
+        faults.append(
+            f"the restart of '{name}' ended {len(ended)} sequence(s) that were still open after "
+            f"--exit-timeout-secs: {ids}"
+        )
+    for fault in faults:
+        log.error(fault)
+    return "; ".join(faults) or None

@@ -1,0 +1,273 @@
+"""The work that one stub has: batches out, responses in, and the recall of what never started.
+
+This is the path of every request. `Stub` inherits it, so that reaching it costs no extra hop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from stubd.base.errors import ModelError, ServingError
+from stubd.base.faults import as_serving_error
+from stubd.inference.backpressure import Pacing
+from stubd.inference.request import Request, Response, fail_all
+from stubd.scheduling.quarantine import fingerprints
+from stubd.stubs.link import Adopted, Link, Message
+from stubd_shm import messages
+from stubd_shm.codes import Code
+from stubd_shm.messages import INLINE_BYTES
+from stubd_shm.ring import take_count
+from stubd_shm.spinning import SPIN_NS
+
+if TYPE_CHECKING:
+    from stubd.instances.stub_model import StubModel
+    from stubd.scheduling.dispatcher import Dispatcher, Seat
+
+# Batches are staged behind a running one while they would all be done within this time, so that
+# the stub never waits for the proxy. If the running one turns out slow, they are recalled.
+_STAGED_NS = 1_000_000
+_MOST_STAGED = 64
+_QUICK_NS = _STAGED_NS // _MOST_STAGED
+_RECALL_SECONDS = 0.02
+
+
+class Workload(ABC):
+    def __init__(self, model: StubModel, link: Link) -> None:
+        self.model = model
+        self.link = link
+        self.seat: Seat | None = None
+        self.on_worn_out: Callable[[str, str], None] | None = None
+
+        # Sent and not yet done, oldest first: the requests, and the message's records of them.
+        self.batches: dict[int, tuple[Sequence[Request], list[Any]]] = {}
+        self.open: dict[int, Request] = {}  # that it has not ended, cancelled ones included
+        self.pacing = Pacing(model.services, link, self.open, self._has_queue)
+        self.requests_taken = 0
+        self.has_worked = False
+        self.concurrency = 1  # batches that may run at once
+        self.slots = self.depth = 0  # batches that it may have: to run now; with those staged
+
+        self._loop = model.services.loop
+        self._dispatcher: Dispatcher | None = None
+        self._takes_work = False
+        self._batch_ns = _STAGED_NS  # a running estimate, quick to rise
+        self._unticketed = self._skips_owed = 0
+        self._recall_timer: asyncio.TimerHandle | None = None
+        link.handlers |= {
+            messages.DONE: self._on_done,
+            messages.SKIPPED: self._on_skipped,
+            messages.RESPONSE: lambda message: self._respond([message[1:]]),
+            messages.NEED_CREDIT: self._on_need_credit,
+        }
+
+    @abstractmethod
+    def withdraw(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool: ...
+
+    @property
+    def is_busy(self) -> bool:
+        """A cancelled stream does not count: a model may keep its sender and never close it."""
+        return bool(self.batches) or any(not request.ended for request in self.open.values())
+
+    def wear_out(self, cause: str, reason: str) -> None:
+        worn_out, self.on_worn_out = self.on_worn_out, None
+        if worn_out is not None:
+            worn_out(cause, reason)
+
+    def start(self, batch: Sequence[Request]) -> None:
+        """Sends a batch with the next `flush`.
+
+        If that cannot be done, as when memory runs out, this fails the request that was the
+        trouble, sends nothing, and raises. The other requests are then still the caller's.
+        """
+        records: list[Any] = []
+        try:
+            for request in batch:
+                inputs: Sequence[Any] = request.inputs
+                if request.extra_inputs:
+                    inputs = [*inputs, *request.extra_inputs]
+                for tensor in inputs:
+                    if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
+                        if not request.may_be_on_device:
+                            fingerprints(request)  # while the model has not written to the inputs
+                        inputs = self.link.lend(inputs, copies=request.keeps_inputs)
+                        break
+                extras = None
+                if (
+                    request.correlation_id
+                    or request.parameters
+                    or request.timeout_us
+                    or request.trace
+                    or request.flags
+                ):
+                    trace = request.trace and request.trace.context
+                    extras = (
+                        request.correlation_id,
+                        request.flags,
+                        request.timeout_us,
+                        request.parameters,
+                        trace,
+                    )
+                outputs, on_device = request.outputs, request.device_outputs
+                records.append((request.key, request.id, inputs, outputs, extras, on_device))
+            key = batch[0].key
+            self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
+        except Exception as fault:
+            for record in records:
+                self.link.take_back(record[2])
+            error = as_serving_error(fault)
+            is_one = len(records) < len(batch) and request.key > 0  # a filler is nobody's request
+            fail_all([request] if is_one else batch, error)
+            raise error from None
+        for request in batch:
+            request.holder = self
+            self.open[request.key] = request
+        self.batches[key] = batch, records
+        self._unticketed += 1
+        self.requests_taken += len(batch)
+        if 0 < self.model.limits.requests <= self.requests_taken:
+            self.wear_out("max_requests", f"it has taken {self.requests_taken} (MAX_REQUESTS)")
+
+    def flush(self) -> None:
+        if not self._unticketed:
+            return
+        os.eventfd_write(self.link.channel.descriptors.tickets, self._unticketed)
+        self._unticketed = 0
+        self.link.flush()
+        if len(self.batches) > self.concurrency and self._recall_timer is None:
+            self._watch_staged()
+        if self._batch_ns < SPIN_NS:
+            polling = self.model.services.polling
+            if self.model.in_flight > 1:
+                polling.rest()
+            else:
+                polling.expect_soon()
+
+    def recall(self) -> None:
+        """Takes back every batch not yet started, and gives it none until it has noticed."""
+        self.flush()
+        unstarted = 0
+        while take_count(self.link.channel.descriptors.tickets):
+            unstarted += 1
+        self._skips_owed += unstarted
+        self._recount_room()
+        for key in list(islice(reversed(self.batches), unstarted)):
+            batch, records = self.batches.pop(key)
+            self.requests_taken -= len(batch)
+            for request, record in zip(batch, records, strict=True):
+                self.open.pop(request.key, None)  # a filler may be in the batch many times
+                self.link.take_back(record[2])
+                if request.ended:
+                    self.link.send((messages.FORGET, request.key))
+            if self._dispatcher is not None and self.seat is not None:
+                self._dispatcher.batch_returned(self.seat, batch)
+            else:
+                fail_all(batch, ServingError("its stub never started it", Code.INTERNAL))
+
+    def allow_overlap(self) -> None:
+        """Its `execute` has turned out to be async."""
+        limit = self.model.limits.concurrent_executes
+        self.concurrency = sys.maxsize if self.model.decoupled else limit
+        self._recount_room()
+
+    def _has_queue(self) -> bool:
+        return self._dispatcher is not None and self._dispatcher.queue_depth > 0
+
+    def _set_takes_work(self, takes_work: bool) -> None:
+        self._takes_work = takes_work
+        self._recount_room()
+
+    def _lose_batches(self) -> None:
+        """The stub is dead, and had started all that is left."""
+        batches, self.batches = self.batches, {}
+        self.has_worked = self.has_worked or bool(batches)
+        if self._dispatcher is not None and self.seat is not None:
+            self._dispatcher.batches_lost(self.seat, len(batches), list(self.open.values()))
+
+    def _recount_room(self) -> None:
+        had_room = self.slots
+        if self._skips_owed or not self._takes_work:
+            self.slots = self.depth = 0
+            return
+        self.slots = self.depth = self.concurrency
+        if self.concurrency == 1 and self.seat is not None and self.seat.claim is None:
+            self.depth = 1 + min(_STAGED_NS // (self._batch_ns + 1), _MOST_STAGED)
+        if self.slots > had_room and self._dispatcher is not None:
+            self._dispatcher.wake()
+
+    def _watch_staged(self) -> None:
+        first = next(iter(self.batches))
+        self._recall_timer = self._loop.call_later(_RECALL_SECONDS, self._recall_if_slow, first)
+
+    def _recall_if_slow(self, first: int) -> None:
+        self._recall_timer = None
+        if len(self.batches) > self.concurrency:
+            self.link.receive()  # it may be the proxy that was slow
+            if first in self.batches:
+                self.recall()
+            elif self.batches:
+                self._watch_staged()
+
+    # Messages.
+
+    def _on_done(self, message: Message) -> None:
+        _, key, responses, again, times, isolated = message
+        batch, _ = self.batches.pop(key)
+        self.has_worked = True
+        took_ns, before_ns = times[3] - times[0], self._batch_ns
+        self._batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
+        if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
+            self._recount_room()
+        for request_key in again or isolated:
+            if (request := self.open.pop(request_key, None)) and request.ended:
+                self.link.send((messages.FORGET, request_key))
+        if self._dispatcher is not None and self.seat is not None:
+            try:
+                self._dispatcher.batch_done(self.seat, batch, again, times)
+                if isolated:
+                    self._dispatcher.run_alone([each for each in batch if each.key in isolated])
+            except Exception as fault:
+                fail_all(batch, as_serving_error(fault))
+        self._respond(responses)
+
+    def _respond(self, responses: Sequence[Message]) -> None:
+        signature = self.model.signature
+        declared_shapes = signature.output_shapes
+        adopted: Adopted = {}
+        for key, outputs, error, parameters, final in responses:
+            for name, datatype, shape, data in outputs or ():
+                if type(data) is not bytes or declared_shapes.get((name, datatype, shape)) != shape:
+                    try:
+                        outputs = signature.as_declared(self.link.adopt(outputs, adopted))
+                    except (ServingError, MemoryError) as fault:
+                        unsent = as_serving_error(fault)
+                        outputs, error = None, (unsent.message, unsent.code)
+                    break
+            request = self.open.pop(key, None) if final else self.open.get(key)
+            if request is None:
+                continue
+            if not final and self.pacing.held:
+                self.pacing.served.add(key)
+            if not request.ended:
+                failure = error and ModelError(error[0], Code(error[1]))
+                request.respond(Response(outputs, failure, parameters, final))
+            elif final:
+                self.link.send((messages.FORGET, key))
+        if self.model.progress.waiters:
+            self.model.progress.notify()
+
+    def _on_skipped(self, _message: Message) -> None:
+        self._skips_owed -= 1
+        self.model.progress.notify()
+        self._recount_room()
+
+    def _on_need_credit(self, message: Message) -> None:
+        self.pacing.grant_when_read(message[1], self.open.get(message[1]))

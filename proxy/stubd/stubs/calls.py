@@ -1,0 +1,231 @@
+"""Serves the calls (BLS) that one process makes of other models."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from stubd.base.errors import ServingError, StillLoading
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import once_a_turn
+from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
+from stubd.inference.request import Request, Response
+from stubd.stubs.deadlocks import Wait
+from stubd.stubs.link import Link, Message
+from stubd_shm import messages
+from stubd_shm.codes import Code
+
+if TYPE_CHECKING:
+    from stubd.repository.repository import Repository
+    from stubd.scheduling.limiter import Claim
+    from stubd.stubs.stub import Stub
+
+
+class Call(Request):
+    __slots__ = (
+        "batch",
+        "callee",
+        "calls",
+        "charged",
+        "claim",
+        "number",
+        "parents",
+        "preferred_gpu",
+        "unread",
+    )
+
+    def __init__(self, calls: Calls, number: int, callee: str) -> None:
+        super().__init__()
+        self.calls = calls
+        self.number = number
+        self.callee = callee
+        self.from_model = True
+        self.charged = 0  # against the bytes in flight
+        self.parents: list[Request] = []
+        self.batch: int | None = None  # that the stub was running when the call was made
+        self.claim: Claim | None = None
+        self.preferred_gpu: int | None = None
+        self.unread = 0
+
+    def deliver(self, response: Response) -> None:
+        self.calls.answer(self, response)
+
+    def backlog(self) -> int:
+        return max(self.unread - messages.REPORT_CONSUMED_BYTES, 0)  # that much may have been read
+
+
+class _AwaitedLoad:
+    """Holds a call while its callee loads. That load's warm-up may itself be waiting for a call."""
+
+    def __init__(self, repository: Repository, callee: str) -> None:
+        self._repository = repository
+        self._callee = callee
+
+    def withdraw(self, request: Request) -> None:
+        pass
+
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        return any(stub in stuck for stub in self._repository.loading_stubs(self._callee))
+
+
+class Calls:
+    def __init__(self, stub: Stub, link: Link) -> None:
+        """`link` is the stub's own, or that of one of its forked workers."""
+        self._stub = stub
+        self._link = link
+        self._services = stub.model.services
+        self._gpu = self._services.memory.gpu
+        self._open: dict[int, Call] = {}
+        self._closed = False
+        self._cancelled_parents: set[Request] = set()
+        self._sweep_soon = once_a_turn(self._services.loop, self._cancel_unwanted)
+        link.handlers |= {
+            messages.CALL: self._on_call,
+            messages.CANCEL_CALL: self._on_cancel,
+            messages.CONSUMED: self._on_consumed,
+            messages.BLOCKED: self._on_blocked,
+        }
+
+    def cancel_under(self, parent: Request) -> None:
+        """Cancels the calls that no request has a use for, now that this one is cancelled."""
+        if self._open:
+            self._cancelled_parents.add(parent)
+            self._sweep_soon()
+
+    def _cancel_unwanted(self) -> None:
+        cancelled, self._cancelled_parents = self._cancelled_parents, set()
+        for call in list(self._open.values()):
+            if all(each.ended for each in call.parents) and not cancelled.isdisjoint(call.parents):
+                call.cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        for call in list(self._open.values()):
+            call.cancel()
+
+    def answer(self, call: Call, response: Response) -> None:
+        self._services.deadlocks.forget(call)
+        if not response.final:
+            call.unread += response.size
+            return self._send(call, response)
+        self._open.pop(call.number, None)
+        self._services.budget.used -= call.charged
+        claim, call.claim, call.charged = call.claim, None, 0
+        if claim is None:
+            return self._send(call, response)
+        return self._services.limiter.call_ended(claim, partial(self._send, call, response))
+
+    def _send(self, call: Call, response: Response) -> None:
+        if self._closed:
+            return None
+        outputs, error, final = response.outputs, response.error, response.final
+        try:
+            if outputs and call.preferred_gpu is not None:
+                outputs = [self._gpu.preferably_on(call.preferred_gpu, each) for each in outputs]
+            records = outputs and self._link.lend(outputs)
+        except Exception as fault:
+            records, error = None, as_serving_error(fault)
+            if not final:
+                return call.cancel(error)
+        failure = error and (error.message, int(error.code))
+        self._link.send(
+            (messages.CALL_RESPONSE, call.number, records, failure, response.parameters, final)
+        )
+        return None
+
+    def _on_call(self, message: Message) -> None:
+        _, number, name, version, request_id, tensors, outputs, extras, streams, at, parents = (
+            message
+        )
+        stub = self._stub
+        call = self._open[number] = Call(self, number, name)
+        call.id, call.outputs = request_id, outputs or None
+        try:
+            call.inputs = self._link.adopt(tensors, {})
+            size = REQUEST_OVERHEAD_BYTES
+            for tensor in call.inputs:
+                size += len(tensor[3])
+            self._services.budget.charge(size)
+            call.charged = size
+        except ServingError as unsent:
+            return call.fail(unsent)
+        if self._gpu.pools:
+            call.may_be_on_device = True
+        if at != messages.HOST:
+            call.device_outputs, call.preferred_gpu = True, at
+        call.correlation_id, call.flags, call.timeout_us, call.parameters, _ = extras
+        call.parents = [stub.open[key] for key in parents if key in stub.open]
+        call.trace = next((each.trace for each in call.parents if each.trace), None)
+        call.batch = next(iter(stub.batches), None)
+        if call.batch is not None and stub.seat is not None and stub.seat.claim is not None:
+            call.claim = stub.seat.claim
+            self._services.limiter.call_started(call.claim)
+        if call.parents and all(each.ended for each in call.parents):
+            call.cancel()  # the cancellation and the call have crossed
+        return self._start(call, "" if version < 0 else str(version), streams)
+
+    def _start(self, call: Call, version: str, streams: bool) -> None:
+        if call.ended:
+            return
+        call.holder, repository = None, self._services.repository
+        try:
+            model = repository.find(call.callee, version, self._stub.model.namespace)
+        except ServingError as error:
+            retry = partial(self._start, call, version, streams)
+            if self._stub.is_starting and repository.after_load(call.callee, retry):
+                call.holder = _AwaitedLoad(repository, call.callee)
+            elif isinstance(error, StillLoading):
+                call.holder = _AwaitedLoad(repository, call.callee)
+                error.then(retry)
+            else:
+                call.fail(_not_ready(call, error))
+            return
+        try:
+            if model.decoupled and not streams:
+                raise ServingError(
+                    f"Model {model.name} is using the decoupled. The current BLS request call "
+                    "doesn't support models using the decoupled transaction policy. Please use "
+                    "'decoupled=True' argument to the 'exec' call.",
+                    Code.UNSUPPORTED,
+                )
+            model.infer(call)
+        except Exception as error:
+            call.fail(as_serving_error(error))
+
+    def _on_cancel(self, message: Message) -> None:
+        if call := self._open.get(message[1]):
+            call.cancel()
+
+    def _on_consumed(self, message: Message) -> None:
+        if call := self._open.get(message[1]):
+            call.unread -= message[2]
+
+    def _on_blocked(self, message: Message) -> None:
+        _, number, batch, whole_instance = message
+        stub, call = self._stub, self._open.get(number)
+        if call is None:
+            return
+        if self._link is not stub.link:
+            # A worker cannot see its stub's threads. A batch as old as the call is likely waiting.
+            batch, whole_instance = call.batch, False
+        if isinstance(call.holder, _AwaitedLoad):
+            cause = "it is loading, and its warm-up is waiting for this call"
+            error = _not_ready(call, ServingError(cause, Code.UNAVAILABLE))
+        else:
+            error = ServingError(
+                f"deadlock: the call from model '{stub.model.name}' to model '{call.callee}' "
+                "can never be served, because every instance that could run it is itself "
+                "waiting for a call. Raise count in instance_group, or write `async def "
+                "execute` with async_exec() and MAX_CONCURRENT_EXECUTES.",
+                Code.UNAVAILABLE,
+            )
+        self._services.deadlocks.note(call, Wait(stub, batch, whole_instance, error))
+
+
+def _not_ready(call: Call, cause: ServingError) -> ServingError:
+    return ServingError(
+        f"Failed for execute the inference request. Model '{call.callee}' is not ready. "
+        f"{cause.message}",
+        cause.code,
+    )

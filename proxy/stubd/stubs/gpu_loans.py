@@ -1,0 +1,45 @@
+"""One process's dealings with the pools. See "the life of a GPU block" in pool.py."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stubd.base.errors import ServingError
+from stubd.memory.gpu_memory import GpuMemory
+from stubd.memory.gpu_pool import Arena
+from stubd_shm import messages
+
+if TYPE_CHECKING:
+    from stubd.stubs.link import Link
+
+
+class Borrower:
+    def __init__(self, memory: GpuMemory, link: Link) -> None:
+        self._memory = memory
+        self._link = link
+        self._open: dict[int, Arena] = {}  # by number
+
+    async def start(self, device: int) -> None:
+        await self._memory.start(device)
+
+    async def allocate(self, device: int, size: int) -> Any:
+        block = await self._memory.allocate(device, size)
+        if self._link.closed:
+            raise ServingError("the process that asked has died")
+        return self._link.lend_device(block)
+
+    def on_opened(self, device: int, number: int) -> None:
+        """It has a block of that arena until a later message, so the arena is still there."""
+        arena = self._open[number] = self._memory.pools[device].arenas[number]
+        arena.importers.add(self)
+
+    def tell_to_close(self, arena: Arena) -> None:
+        self._link.send((messages.CLOSE_ARENA, arena.number))
+
+    def on_closed(self, number: int) -> None:
+        arena = self._open.pop(number)
+        self._memory.pools[arena.device].forget_importer(arena, self)
+
+    def on_death(self) -> None:
+        for number in list(self._open):
+            self.on_closed(number)

@@ -1,1 +1,0 @@
-"""The life of stub processes, and the conversation with them."""

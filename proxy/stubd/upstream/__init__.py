@@ -1,0 +1,1 @@
+"""A Triton behind this server (`--upstream`): its models, served as if they were local ones."""

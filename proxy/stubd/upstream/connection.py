@@ -1,0 +1,202 @@
+"""Keeps in touch with the upstream Triton, and knows which models it has."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import DecodeError
+
+from stubd.base.errors import ServingError
+from stubd.base.log import log
+from stubd.base.schemas import Message, ModelConfig
+from stubd.base.tasks import spawn
+from stubd.upstream.channel import Channel
+from stubd.upstream.endpoint import Endpoint
+from stubd.upstream.latest import LatestVersion
+from stubd.upstream.model import UpstreamModel
+from stubd.upstream.sharing.region_pools import Places
+from stubd_shm.codes import Code
+
+if TYPE_CHECKING:
+    from stubd.server.services import Services
+
+_LOOK_SECONDS = 1.0
+_SECONDS_A_MODEL = 0.02  # a look fetches every config, so many models make looks rarer
+_FRESH_SECONDS = 0.25
+_READINGS = 3  # of the index in one look, while versions keep going
+_CONNECT_SECONDS = 3.0
+_SILENT_SECONDS = 10.0
+
+
+class Upstream:
+    def __init__(self, services: Services, on_change: Callable[[], None]) -> None:
+        self.services = services
+        self.endpoint = Endpoint(services.settings)
+        self.unary_headers = self.endpoint.headers("ModelInfer")
+        self.stream_headers = self.endpoint.headers("ModelStreamInfer")
+        self.places = Places(services)
+        self.problem: ServingError | None = self.endpoint.unavailable("it has not been asked yet")
+        self.models: dict[str, dict[int, UpstreamModel]] = {}  # those that are ready
+        self.latest: dict[str, LatestVersion] = {}  # of each of those
+        self.rows: list[dict[str, Any]] = []  # of its index, when it last gave it
+        self._on_change = on_change
+        self._channel: Channel | None = None
+        self._retired: list[Channel] = []  # finishing their calls
+        self._looked_at = -_FRESH_SECONDS
+        self._next_look: asyncio.Future[None] = services.loop.create_future()
+        self._hurry = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def has_looked(self) -> bool:
+        return self._looked_at >= 0
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.services.loop.time() - self._looked_at < _FRESH_SECONDS
+
+    def look_now(self) -> asyncio.Future[None]:
+        """Done once `models` has been brought up to date."""
+        self._hurry.set()
+        return self._next_look
+
+    def channel(self) -> Channel:
+        if self._channel is None:
+            assert self.problem is not None
+            raise ServingError(self.problem.message, self.problem.code)
+        return self._channel
+
+    async def ask(self, method: str, **fields: Any) -> Message:
+        return await self.channel().ask(method, **fields)
+
+    async def is_ready(self, name: str, version: str) -> bool:
+        try:
+            return bool((await self.ask("ModelReady", name=name, version=version)).ready)
+        except ServingError:
+            return False
+
+    def version_of(self, latest: LatestVersion, version: int) -> UpstreamModel:
+        """A version that has answered. If it is new, its config is a guess until the next look."""
+        versions = self.models.get(latest.name, {})
+        if version not in versions:
+            versions[version] = UpstreamModel(self, latest, version, latest.config)
+        if version != latest.version:
+            self.look_now()
+        return versions[version]
+
+    def start(self) -> None:
+        self._watcher = spawn(self._watch())
+
+    async def stop(self) -> None:
+        # Before Python 3.12, `wait_for` drops a cancellation that comes just as its wait ends.
+        while self._watcher is not None and self._watcher.cancel():
+            await asyncio.wait([self._watcher], timeout=0.01)
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self.places.unregister_all(), _CONNECT_SECONDS)
+        self._disconnect("this server is shutting down")
+
+    async def _watch(self) -> None:
+        loop = self.services.loop
+        while True:
+            try:
+                await self._look()
+            except ServingError as error:
+                self._lose(error)
+            except (OSError, UnicodeError, DecodeError, asyncio.TimeoutError) as error:
+                self._lose(self.endpoint.unavailable(str(error) or "it does not answer"))
+            self._looked_at = loop.time()
+            self._hurry.clear()
+            looked, self._next_look = self._next_look, loop.create_future()
+            looked.set_result(None)
+            with suppress(asyncio.TimeoutError):
+                seconds = max(_LOOK_SECONDS, _SECONDS_A_MODEL * len(self.models))
+                await asyncio.wait_for(self._hurry.wait(), seconds)
+
+    async def _look(self) -> None:
+        self._retired = [channel for channel in self._retired if not channel.lost.done()]
+        for channel in self._retired:
+            if channel.is_idle:
+                channel.close("its connection was replaced")
+        if self._channel is None or not self._channel.is_usable:
+            self._retired += filter(None, [self._channel])
+            self._channel = await asyncio.wait_for(Channel.open(self.endpoint), _CONNECT_SECONDS)
+            self._channel.lost.add_done_callback(lambda _: self._hurry.set())
+            self.places.attach(self._channel)
+        channel, reading = self._channel, asyncio.ensure_future(self._read_models())
+        try:
+            # A busy connection can make an answer late. Only silence means that Triton is gone.
+            while not reading.done():
+                reads = channel.reads
+                await asyncio.wait([reading], timeout=_SILENT_SECONDS)
+                if not reading.done() and channel.reads == reads:
+                    channel.close(f"it has been silent for {_SILENT_SECONDS:g} s")
+            reading.result()
+        finally:
+            reading.cancel()
+
+    async def _read_configs(self) -> tuple[Any, dict[tuple[str, int], ModelConfig]]:
+        """The index, and the config of each version that is ready, lowest version first."""
+        for _ in range(_READINGS):
+            index = (await self.ask("RepositoryIndex")).models
+            ready = [row for row in index if row.state == "READY" and row.version.isdecimal()]
+            configs = {}
+            for row in sorted(ready, key=lambda row: int(row.version)):
+                try:
+                    reply = await self.ask("ModelConfig", name=row.name, version=row.version)
+                    configs[row.name, int(row.version)] = reply.config
+                except ServingError as error:
+                    if error.code != Code.NOT_FOUND and "unknown model" not in error.message:
+                        raise
+            # If a version has just been unloaded, this index may lack the one that replaced it.
+            if len(configs) == len(ready):
+                break
+        return index, configs
+
+    async def _read_models(self) -> None:
+        index, configs = await self._read_configs()
+        models: dict[str, dict[int, UpstreamModel]] = {}
+        latest: dict[str, LatestVersion] = {}
+        has_changed = False
+        for (name, version), config in configs.items():
+            if name not in latest:
+                latest[name] = self.latest.get(name) or LatestVersion(self, name)
+            model = self.models.get(name, {}).get(version)
+            if model is None:
+                model = UpstreamModel(self, latest[name], version, config)
+            elif model.config != config:
+                model.configure(config)
+                model.revision += 1
+                has_changed = True
+            models.setdefault(name, {})[version] = model
+        for name, versions in models.items():
+            has_changed |= latest[name].follow(versions[max(versions)])
+        self.rows = [{field.name: value for field, value in row.ListFields()} for row in index]
+        if self.problem is not None:
+            log.info(f"connected to the upstream Triton at {self.endpoint.address}")
+        has_changed |= models != self.models
+        self.problem, self.models, self.latest = None, models, latest
+        if has_changed:
+            self._on_change()
+        await self.places.tidy()
+
+    def _lose(self, error: ServingError) -> None:
+        if self.endpoint.address not in error.message:
+            error = self.endpoint.unavailable(error.message)
+        if self.problem is None or not self.has_looked:
+            log.warning(f"{error.message}. Its models will be served when it answers.")
+        self.problem = error
+        # A Triton that is stopping gives no index, but it does finish the calls that it has.
+        self._retired += filter(None, [self._channel])
+        self._channel = None
+        self.places.attach(None)
+        if self.models:
+            self.models, self.latest = {}, {}
+            self._on_change()
+
+    def _disconnect(self, reason: str) -> None:
+        for channel in *self._retired, *filter(None, [self._channel]):
+            channel.close(reason)
+        self.places.attach(None)

@@ -1,0 +1,105 @@
+"""A model of Triton's, as a request that names no version sees it."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from stubd.base.errors import ServingError
+from stubd.inference.model import Model
+from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request
+from stubd.upstream import codec
+
+if TYPE_CHECKING:
+    from stubd.upstream.connection import Upstream
+    from stubd.upstream.model import UpstreamModel
+    from stubd.upstream.streams import StreamCall
+    from stubd.upstream.unary import UnaryCall
+
+_SPARE_IDLE_SECONDS = 60  # Triton ends an idle sequence late, never early
+
+
+class LatestVersion(Model):
+    """This server's list of versions may be a second old, so Triton chooses the version.
+
+    The newest version that is known checks and forwards the request. If the answer names another
+    version, `credit` moves the request to that one. A sequence can so change hands, which is why
+    the order of its requests is kept here, for all the versions together.
+    """
+
+    newest: UpstreamModel
+
+    def __init__(self, upstream: Upstream, name: str) -> None:
+        super().__init__(upstream.services, name, 0, Path())
+        self._upstream = upstream
+        self._followed: tuple[UpstreamModel, int] | None = None  # with its revision
+        self.requests: set[Request] = set()  # under way, and naming no version
+        self.streams: dict[int | str, StreamCall] = {}  # by sequence
+        self.waiting: dict[int | str, deque[UnaryCall]] = {}  # by sequence, behind one under way
+        # By sequence: the version that has its state, and when it last answered. Oldest first.
+        self._homes: OrderedDict[int | str, tuple[UpstreamModel, float]] = OrderedDict()
+
+    def follow(self, newest: UpstreamModel) -> bool:
+        """Takes on the newest version's config, and says whether that is a change."""
+        if self._followed == (newest, newest.revision):
+            return False
+        self._followed = newest, newest.revision
+        self.newest, self.version, self.version_text = newest, newest.version, newest.version_text
+        self.config, self.signature, self.labels = newest.config, newest.signature, newest.labels
+        self.decoupled = newest.decoupled
+        self._target = codec.request_start(self.name, "", streams=self.decoupled)
+        self.revision += 1
+        return True
+
+    def infer(self, request: Request) -> None:
+        model = self._home_of(request) if request.correlation_id else None
+        self.requests.add(request)
+        try:
+            (model or self.newest).infer(request)
+        except Exception:
+            self.requests.discard(request)
+            raise
+
+    _run = infer
+
+    def target_for(self, request: Request) -> bytes:
+        if request.correlation_id:
+            if home := self._home_of(request):
+                return home.target
+            self._homes.pop(request.correlation_id, None)  # of an earlier sequence with this id
+        return self._target
+
+    def credit(self, request: Request, version: str) -> None:
+        """Notes which version has answered a request."""
+        if request not in self.requests:
+            return  # it named its version, or has been cancelled
+        model = cast("UpstreamModel", request.model)
+        if version != model.version_text and version.isdecimal():
+            other = self._upstream.version_of(self, int(version))
+            model.hand_over(request, other)
+            model = other
+        if (sequence := request.correlation_id) and model.config.HasField("sequence_batching"):
+            now, homes = monotonic(), self._homes
+            homes[sequence] = model, now
+            homes.move_to_end(sequence)
+            idle_seconds = self.config.sequence_batching.max_sequence_idle_microseconds / 1e6
+            while next(iter(homes.values()))[1] < now - idle_seconds - _SPARE_IDLE_SECONDS:
+                homes.popitem(last=False)
+            if request.flags & SEQUENCE_END:
+                del homes[sequence]
+
+    def problem(self) -> str | None:
+        return self.newest.problem()
+
+    async def is_ready(self) -> bool:
+        return await self._upstream.is_ready(self.name, "")
+
+    def abort(self, error: ServingError) -> None:
+        for request in list(self.requests):
+            request.cancel(error)
+
+    def _home_of(self, request: Request) -> UpstreamModel | None:
+        home = self._homes.get(request.correlation_id)
+        return home[0] if home and not request.flags & SEQUENCE_START else None

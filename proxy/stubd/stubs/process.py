@@ -56,12 +56,17 @@ class Process:
             inherited = stdin, their_output, heap, lifeline, last_words, their_side.fileno()
             channel = tuple(link.channel.descriptors)
             self.pid = forker.fork(Launch(name, link.zone.number, *inherited, channel))
-            link.channel.close_segment()  # which also leaves a descriptor free for the next line
-            self._pidfd = linux.pidfd_open(self.pid)
+            try:
+                link.channel.close_segment()  # which also leaves a descriptor free for what follows
+                self._usage = psutil.Process(self.pid)
+                self._pidfd = linux.pidfd_open(self.pid)
+            except Exception:  # nobody would ever hear of this stub
+                self.kill()
+                self._take_status()
+                raise
             ours.callback(os.close, self._pidfd)
             self._resources = ours.pop_all()
         self.output = Output(output, name)
-        self._usage = psutil.Process(self.pid)
         offer_to_oom_killer(self.pid)
         self._loop.add_reader(self._pidfd, self._reap)
 

@@ -40,7 +40,8 @@ class Admission:
             self.admitted.remove(connection)
             self._refused[connection] = None
             if len(self._refused) > _MOST_REFUSED:
-                oldest = next(iter(self._refused))
+                # Not one that has just been greeted: see `GrpcConnection._is_greeting`.
+                oldest = next((each for each in self._refused if not each.is_busy()), connection)
                 self.forget(oldest)
                 oldest.abort()
         else:

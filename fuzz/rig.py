@@ -15,15 +15,14 @@ from stubd.base.settings import Settings
 from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
 from stubd.protocols.frontend import Frontend
-from stubd.repository.repository import Repository
-from stubd.server.services import Services
+from stubd.server.core import Core
 
 _TURNS_TO_SETTLE = 4
 
 
 class Echo(Model):
-    def __init__(self, services: Services) -> None:
-        super().__init__(services, "echo", 1, Path())
+    def __init__(self) -> None:
+        super().__init__("echo", 1, Path())
         self.configure(config_pb.ModelConfig(name="echo"))
         self.accepted: list[Request] = []
 
@@ -74,18 +73,16 @@ class Rig(logging.Handler):
         log.addHandler(self)
 
     async def _build(self) -> None:
-        self.services = services = Services(Settings())
-        self.model = Echo(services)
-        services.repository = Repository(services)
-        services.repository._serving["echo", ""] = self.model
-        self.frontend = Frontend(services)
+        self.core = core = Core(settings := Settings())
+        self.model = core.repository._serving["echo", ""] = Echo()
+        self.frontend = Frontend(settings, core.gateway, core.memory)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.faults.append(self.format(record))
 
     def shut_down(self) -> None:
         log.removeHandler(self)
-        self.services.close()
+        self.core.close()
         self.loop.close()
 
     def converse(

@@ -157,7 +157,7 @@ def queue_messages(rig: Rig, data: bytes) -> bool:
     """What a stub writes is read, or ends that stub. It cannot name another's memory."""
     rig.faults.clear()  # garbage is logged
     garbage, tensors = [], []
-    link = Link(rig.services, anonymous_segment(), lambda: garbage.append(True))
+    link = Link(rig.core.memory, anonymous_segment(), lambda: garbage.append(True))
     link.handlers[messages.RESPONSE] = lambda message: tensors.extend(link.adopt(message[2], {}))
     writer = Channel(link.channel.descriptors, proxy_side=False).writer
     try:

@@ -74,7 +74,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            # SIGTERM makes stubd refuse new requests at once, so it must wait until the pod has
+            # SIGTERM makes stubd refuse new clients at once, so it must wait until the pod has
             # left every load balancer.
             preStop:
               exec: {command: [sleep, "10"]}

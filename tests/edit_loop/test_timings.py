@@ -7,6 +7,7 @@ import pytest
 import uvloop
 
 from stubd.base.settings import Settings
+from stubd.inference.envelope import Envelope
 from stubd.inference.request import Request
 from stubd.server.runtime import Runtime
 from tests.support.commands import stubd, stubd_json
@@ -119,8 +120,8 @@ def test_a_model_has_no_layer_once_no_request_is_timed(tmp_path):
             assert not served.layers
             request.answered = asyncio.get_running_loop().create_future()
             request.inputs = [("IN", "INT8", (1,), b"\1")]
-            runtime.services.tracer.time(request)
-            served.infer(request)
+            request.envelope = Envelope(wants_timings=True)
+            runtime.frontend.gateway.submit(request, "m")
             assert served.layers and served.statistics.watchers
             assert "stubd_timings" in (await request.answered).parameters
             await asyncio.to_thread(

@@ -45,7 +45,7 @@ PROGRAM = """
         assert at > 50
         assert all("Stream" in repr(each) for each in swallowed), swallowed
 
-        allocator = server._host.frontend.services.memory.allocator
+        allocator = server._host.frontend.memory.allocator
         while allocator.free_bytes < ZONE_BYTES:
             server.infer("mirror", dict(X=1))
             gc.collect()

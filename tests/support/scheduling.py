@@ -8,6 +8,7 @@ from google.protobuf import text_format
 
 from stubd.base.schemas import config_pb
 from stubd.config.defaults import fill_defaults
+from stubd.inference.envelope import Envelope
 from stubd.inference.request import Request
 from tests.support.models import model, signature
 from tests.support.server import tensors
@@ -27,6 +28,9 @@ class Probe(Request):
         self.responses = []
         self.received_ns, self.rows, self.batch_shape = now_ns, rows, width
         self.inputs = [("IN", "UINT8", (rows, width), bytes(rows * width))]
+        self.envelope = Envelope(
+            **{key: fields.pop(key) for key in Envelope._fields & fields.keys()}
+        )
         for name, value in fields.items():
             setattr(self, name, value)
 

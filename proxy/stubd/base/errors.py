@@ -1,14 +1,8 @@
 """The exceptions that reach clients."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    import asyncio
 
 
 class ServingError(Exception):
@@ -30,17 +24,9 @@ class Rejection(ServingError):
     """A scheduler turned a valid request away: its queue was full, or its time ran out."""
 
 
-class StillLoading(ServingError):
-    """The server is still loading this model at its start. The request should wait for it."""
+class StubDied(ModelError):
+    """A stub died while it had the request, or while it started."""
 
-    def __init__(self, name: str, loaded: asyncio.Future[None]) -> None:
-        super().__init__(f"model '{name}' is still loading", Code.UNAVAILABLE)
-        self._loaded = loaded
 
-    def then(self, retry: Callable[[], object]) -> None:
-        self._loaded.add_done_callback(lambda _: retry())
-
-    async def wait(self) -> None:
-        import asyncio  # not at the top: `stubd --help` would take twice as long
-
-        await asyncio.shield(self._loaded)
+def shutting_down() -> ServingError:
+    return ServingError("the server is shutting down", Code.UNAVAILABLE)

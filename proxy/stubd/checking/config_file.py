@@ -7,12 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from stubd.base.errors import ServingError
-from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.schemas import ModelConfig
 from stubd.checking.findings import Finding, Severity, finding_at, finding_in
-from stubd.config.backends import infer_backend
-from stubd.config.defaults import fill_defaults
+from stubd.config.backends import read_effective_config
 from stubd.config.faults import FieldPath, line_of
-from stubd.config.reading import config_path, read_config, read_text
+from stubd.config.reading import config_path, read_text
 
 
 class ConfigFile:
@@ -24,10 +23,7 @@ class ConfigFile:
         with suppress(ServingError):  # the load reports what cannot be read
             self.text = read_text(self.path)
         with suppress(ServingError):
-            config = read_config(folder, config_name) or config_pb.ModelConfig()
-            infer_backend(config, folder)
-            fill_defaults(config, folder.name, gpu_count)
-            self.config = config
+            self.config = read_effective_config(folder, config_name, gpu_count)
 
     def at(self, where: FieldPath, message: str, severity: Severity = "error") -> Finding:
         return finding_at(self.folder, self.path, self._line_of(where), message, severity)

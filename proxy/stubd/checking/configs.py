@@ -38,7 +38,7 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
     if config is None:  # the first is the load's error
         yield from map(file.place, islice(syntax_errors(file.path, file.text), 1, MOST_FAULTS))
         return
-    if _is_for_triton(config, file.folder, settings):
+    if _is_for_triton(config, settings):
         return
     is_ensemble = _is_ensemble(config)
     is_whole = (
@@ -82,9 +82,9 @@ def _is_ensemble(config: ModelConfig) -> bool:
     return bool(config.platform == "ensemble" or config.HasField("ensemble_scheduling"))
 
 
-def _is_for_triton(config: ModelConfig, folder: Path, settings: Settings) -> bool:
+def _is_for_triton(config: ModelConfig, settings: Settings) -> bool:
     """Then its config is for Triton to judge, and its GPUs for Triton to have."""
-    return not _is_ensemble(config) and not has_backend(config, folder, settings)
+    return not _is_ensemble(config) and not has_backend(config, settings)
 
 
 def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:

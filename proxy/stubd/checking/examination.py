@@ -30,7 +30,7 @@ async def examine(settings: Settings) -> tuple[list[str], list[Finding]]:
         trial.load_model = trial.load_model or ["*"]
     runtime = Runtime(trial)
     crashes: list[Crash] = []
-    runtime.services.crashes.listeners.append(crashes.append)
+    runtime.supervisor.crashes.listeners.append(crashes.append)
     try:
         all_loaded = await runtime.repository.start()
         entries = [each for each in runtime.repository.entries if each.models or each.error]
@@ -55,10 +55,10 @@ async def _findings_of(
     entry: Entry, runtime: Runtime, settings: Settings, crashes: list[Crash]
 ) -> list[Finding]:
     assert entry.folder is not None
-    services = runtime.services
-    file = ConfigFile(entry.folder, settings.model_config_name, services.gpu_count)
+    supervisor = runtime.supervisor
+    file = ConfigFile(entry.folder, settings.model_config_name, supervisor.gpu_count)
     served = served_files(file)
-    findings = [] if services.gpu_count else list(gpu_findings(file, settings))
+    findings = [] if supervisor.gpu_count else list(gpu_findings(file, settings))
     findings += parameter_findings(file, chain(*served.values()))
     if entry.error is not None:
         findings += fault_findings(file, chain(*served.values()), settings)
@@ -72,7 +72,7 @@ async def _findings_of(
     taken = {(each.file, each.line) for each in findings}
     return findings + [
         each
-        for each in await source_findings(file, served, services, entry.error)
+        for each in await source_findings(file, served, supervisor, entry.error)
         if each.severity == "warning" or (each.file, each.line) not in taken
     ]
 

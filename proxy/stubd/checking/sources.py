@@ -17,7 +17,7 @@ from stubd.config.backends import find_code
 from stubd.config.fingerprint import fingerprint
 from stubd.config.layout import select_versions, version_folders
 from stubd.environments.programs import run
-from stubd.server.services import Services
+from stubd.stubs.supervisor import Supervisor
 
 _READER = Path(__file__).with_name("source_reader.py")
 
@@ -39,7 +39,7 @@ def served_files(file: ConfigFile) -> dict[Path, list[Path]]:
 
 
 async def source_findings(
-    file: ConfigFile, served: dict[Path, list[Path]], services: Services, load_error: str | None
+    file: ConfigFile, served: dict[Path, list[Path]], supervisor: Supervisor, load_error: str | None
 ) -> list[Finding]:
     if file.config is None and "EXECUTION_ENV_PATH" in file.text:
         return []  # there is no telling which Python
@@ -48,7 +48,7 @@ async def source_findings(
     for version, files in served.items():
         try:
             if files:
-                findings += await _read(config, file.folder, version, files, services, load_error)
+                findings += await _read(config, file.folder, version, files, supervisor, load_error)
         except ServingError as error:
             if error.message.partition("\n")[0] not in (load_error or ""):
                 finding = file.place(error.message)
@@ -61,13 +61,13 @@ async def _read(
     folder: Path,
     version: Path,
     files: list[Path],
-    services: Services,
+    supervisor: Supervisor,
     load_error: str | None,
 ) -> list[Finding]:
     code = version / "model.py" if version / "model.py" in files else Path(os.devnull)
     with suppress(ServingError):  # the load has said so
-        code = find_code(config, version, services.settings)
-    environment = await services.environments.prepare(config, folder, version, code)
+        code = find_code(config, version, supervisor.settings)
+    environment = await supervisor.environments.prepare(config, folder, version, code)
     task = {
         "files": files,
         "code": code,

@@ -13,7 +13,6 @@ from stubd.base.log import write_to_stdout
 from stubd.base.settings import Settings
 from stubd.cli.screen import Screen, text
 from stubd.inference.model import Model
-from stubd.instances.stub_model import StubModel
 from stubd.repository.index import index_rows
 from stubd.server.runtime import Runtime
 from stubd.status.servers import reachable
@@ -49,11 +48,12 @@ def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None
 
 
 def _workers(model: Model | None) -> tuple[str, str]:
-    if not isinstance(model, StubModel):
-        return "", "" if model is None else str(model.config.platform)
-    spares = sum(instance.is_spare for instance in model.instances)
-    count = f"{len(model.instances) - spares}" + (f" + {spares} spare" if spares else "")
-    return count, "Python {python}, NumPy {numpy} ({executable})".format(**model.facts)
+    if model is None or not (status := model.status()).instances:
+        return "", ""
+    instances = [each for each in status.instances if each.is_instance]
+    spares = sum(instance.is_spare for instance in instances)
+    count = f"{len(instances) - spares}" + (f" + {spares} spare" if spares else "")
+    return count, status.interpreter
 
 
 def _curl_line(url: str, models: list[Model], settings: Settings) -> str:

@@ -19,26 +19,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stubd.base.errors import ServingError, StillLoading
-from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.errors import ServingError
+from stubd.base.packages import package_folder
+from stubd.base.schemas import ModelConfig
 from stubd.base.settings import Settings
 from stubd.base.tasks import spawn
 from stubd.config.as_json import config_from_json
-from stubd.config.backends import find_code, infer_backend
-from stubd.config.defaults import fill_defaults
+from stubd.config.backends import effective_config, find_code, read_effective_config
 from stubd.config.overrides import Override
-from stubd.config.reading import read_config
 from stubd.crashes.describing import record_of
 from stubd.crashes.records import Record
 from stubd.crashes.saved_batches import PATH_SETTINGS, PLAIN_SETTINGS, Batch
 from stubd.crashes.stacks import add_source_lines
-from stubd.environments.choice import Environment, Environments, package_folder
+from stubd.environments.choice import Environment, Environments
+from stubd.inference.envelope import Envelope
 from stubd.inference.model import Model
 from stubd.inference.request import Request, Response, Tensor
 from stubd.instances.stub_model import StubModel
+from stubd.repository.catalog import StillLoading
 from stubd.repository.repository import Repository
-from stubd.server.services import Services
+from stubd.server.core import Core
 from stubd.stubs.crashes import Cause, Crash
+from stubd.stubs.supervisor import Supervisor
 
 _BACKEND = package_folder("stubd_stub") / "replay.py"
 _UNWANTED_PARAMETERS = "SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB", "ISOLATE_ERRORS"
@@ -50,9 +52,8 @@ class ReplayedRequest(Request):
 
     def __init__(self, saved: dict[str, Any], inputs: list[Tensor]) -> None:
         super().__init__()
-        self.id, self.inputs, self.outputs = saved["id"], inputs, saved["outputs"]
-        self.correlation_id, self.flags = saved["correlation_id"], saved["flags"]
-        self.timeout_us, self.parameters = saved["timeout_us"], saved["parameters"]
+        self.id, self.inputs = saved["id"], inputs
+        self.envelope = Envelope(**{key: saved[key] for key in Envelope._fields if key in saved})
         self.responses = 0
         self.errors: list[str] = []
         self.last_outputs: list[dict[str, Any]] = []
@@ -74,8 +75,8 @@ class Outcome:
 
 
 class _OnDemand(Repository):
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
+        super().__init__(supervisor, add_layers)
         self._attempts: dict[str, asyncio.Task[None]] = {}
         self._failures: dict[str, str] = {}
 
@@ -86,17 +87,13 @@ class _OnDemand(Repository):
             if name not in self._attempts:
                 self._attempts[name] = spawn(self._attempt(name))
             if not self._attempts[name].done():
-                raise StillLoading(name, self._attempts[name]) from None
+                raise StillLoading(self._attempts[name]) from None
             reason = self._failures.get(name, error.message)
             raise ServingError(f"The replay could not load it: {reason}", error.code) from None
 
-    async def is_model_ready(self, name: str, version: str = "") -> bool:
-        try:
-            self.find(name, version)
-        except StillLoading as loading:
-            await loading.wait()
-        except ServingError:
-            return False
+    async def is_model_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
+        with suppress(ServingError):
+            await self.find_when_loaded(name, version)
         return await super().is_model_ready(name, version)
 
     async def _attempt(self, name: str) -> None:
@@ -172,9 +169,9 @@ class Replay:
         with suppress(OSError):
             os.chdir(setup["directory"])  # the model may open files by relative paths
         self._outcome = Outcome(requests_of(batch))
-        self._services = services = Services(settings)
-        services.repository = _OnDemand(services)
-        self._config = _config_of(batch, services, debug=debug)
+        self._core = Core(settings, _OnDemand)
+        supervisor = self._core.supervisor
+        self._config = _config_of(batch, supervisor, debug=debug)
         self._code = find_code(self._config, version_folder, settings)
         self._orders = {
             "code": str(self._code),
@@ -184,20 +181,23 @@ class Replay:
             "stop_in": debug and ("execute" if batch.requests else "initialize"),
         }
         name, version = crash["model"], int(crash["version"])
-        self._model = StubModel(services, name, version, folder, version_folder, _BACKEND)
-        self._log_crash, services.crashes.listeners = services.crashes.listeners, [self._on_crash]
+        self._model = StubModel(name, version, folder, "", version_folder, _BACKEND, supervisor)
+        self._log_crash, supervisor.crashes.listeners = (
+            supervisor.crashes.listeners,
+            [self._on_crash],
+        )
 
     async def run(self, announce: Callable[[int], object]) -> Outcome:
         """`announce` gets the stub's pid before any of the model's code runs."""
-        services = self._services
+        supervisor, loop = self._core.supervisor, asyncio.get_running_loop()
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address := os.path.join(folder, "replay"))
             listener.listen()
             listener.setblocking(False)
-            services.environments = _Environments(services.settings, self._code, address)
+            supervisor.environments = _Environments(supervisor.settings, self._code, address)
             lending = spawn(self._lend_terminal(listener, announce))
-            work = services.loop.create_task(self._execute())
-            services.loop.add_signal_handler(signal.SIGINT, self._interrupt, work)
+            work = loop.create_task(self._execute())
+            loop.add_signal_handler(signal.SIGINT, self._interrupt, work)
             try:
                 with suppress(asyncio.CancelledError):
                     await work
@@ -206,8 +206,8 @@ class Replay:
                     raise ServingError(f"the model does not start: {error.message}") from None
             finally:
                 lending.cancel()
-                await services.repository.stop()
-                services.close()
+                await self._core.repository.stop()
+                self._core.close()
         return self._outcome
 
     async def _execute(self) -> None:
@@ -225,7 +225,7 @@ class Replay:
         self, listener: socket.socket, announce: Callable[[int], object]
     ) -> None:
         """The other end is stubd_stub/replay.py."""
-        loop = self._services.loop
+        loop = asyncio.get_running_loop()
         is_announced = False
         while True:  # a model that prepares the process for NumPy is imported by a second stub
             with (await loop.sock_accept(listener))[0] as connection:
@@ -262,13 +262,12 @@ class Replay:
                 listener(crash)
 
 
-def _config_of(batch: Batch, services: Services, *, debug: bool) -> ModelConfig:
+def _config_of(batch: Batch, supervisor: Supervisor, *, debug: bool) -> ModelConfig:
+    folder = Path(batch.crash["folder"])
     if args := batch.setup["args"]:
         config = config_from_json(args["model_config"])
     else:  # it died before its config was complete
-        written = read_config(Path(batch.crash["folder"]), services.settings.model_config_name)
-        config = written or config_pb.ModelConfig()
-        infer_backend(config, Path(batch.crash["folder"]))
+        config = read_effective_config(folder, supervisor.settings.model_config_name)
     # No scheduler feeds a passive instance. `initialize` is still told the device that it had.
     del config.instance_group[:]
     config.instance_group.add(count=1, kind="KIND_CPU", passive=True)
@@ -276,5 +275,4 @@ def _config_of(batch: Batch, services: Services, *, debug: bool) -> ModelConfig:
         config.parameters.pop(key, None)
     if debug:
         config.ClearField("model_warmup")  # the debugger is to stop at the fatal batch
-    fill_defaults(config, batch.crash["model"], services.gpu_count)
-    return config
+    return effective_config(config, folder, supervisor.gpu_count)

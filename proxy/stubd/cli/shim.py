@@ -160,16 +160,11 @@ def _describe(folder: Path, settings: Settings) -> tuple[ModelConfig, list[int]]
     """A model's config and versions. Loading can take minutes and a GPU, so it comes last."""
     import uvloop
 
-    from stubd.base.schemas import config_pb
-    from stubd.config.backends import find_code, infer_backend
+    from stubd.config.backends import find_code, read_effective_config
     from stubd.config.checks import check_config
-    from stubd.config.defaults import fill_defaults
     from stubd.config.layout import select_versions
-    from stubd.config.reading import read_config
 
-    config = read_config(folder, settings.model_config_name) or config_pb.ModelConfig()
-    infer_backend(config, folder)
-    fill_defaults(config, folder.name)
+    config = read_effective_config(folder, settings.model_config_name)
     versions = select_versions(folder, config)
     sources = (find_code(config, each, settings).read_bytes() for each in versions.values())
     if (

@@ -7,11 +7,12 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from stubd.base.errors import ServingError
-from stubd.base.schemas import ModelConfig
+from stubd.base.packages import package_folder
+from stubd.base.schemas import ModelConfig, config_pb
 from stubd.base.settings import Settings
 from stubd.config.defaults import fill_defaults
 from stubd.config.layout import module_file, version_folders
-from stubd.environments.choice import package_folder
+from stubd.config.reading import read_config
 from stubd_shm.codes import Code
 
 BUILT_IN = ("onnxruntime", "pytorch", "tensorflow")
@@ -28,7 +29,7 @@ _BACKEND_BY_FILE = {
 }
 
 
-def infer_backend(written: ModelConfig, folder: Path) -> None:
+def _infer_backend(written: ModelConfig, folder: Path) -> None:
     """Where a config names no backend, sets the one that the model's files show."""
     if written.backend or written.platform or written.HasField("ensemble_scheduling"):
         return
@@ -45,19 +46,24 @@ def infer_backend(written: ModelConfig, folder: Path) -> None:
                 return
 
 
-def backend_of(written: ModelConfig, folder: Path) -> str:
-    """The backend that a config, as it is written, comes to. An ensemble has none."""
+def effective_config(written: ModelConfig, folder: Path, gpu_count: int = 0) -> ModelConfig:
+    """A copy of a config as it was written, with its backend and every default filled in."""
     config = type(written)()
     config.CopyFrom(written)
-    infer_backend(config, folder)
-    fill_defaults(config, folder.name)
-    return str(config.backend)
+    _infer_backend(config, folder)
+    fill_defaults(config, folder.name, gpu_count)
+    return config
 
 
-def has_backend(written: ModelConfig, folder: Path, settings: Settings) -> bool:
-    """Whether this server has code for the model's backend. None of it is imported."""
-    backend = backend_of(written, folder)
-    return backend == "python" or _code_of(backend, written, settings) is not None
+def read_effective_config(folder: Path, config_name: str, gpu_count: int = 0) -> ModelConfig:
+    """The effective config of the model in `folder`, which need not have a config file."""
+    written = read_config(folder, config_name) or config_pb.ModelConfig()
+    return effective_config(written, folder, gpu_count)
+
+
+def has_backend(config: ModelConfig, settings: Settings) -> bool:
+    """Whether this server has code for an effective config's backend. None of it is imported."""
+    return config.backend == "python" or _code_of(config.backend, config, settings) is not None
 
 
 def find_code(config: ModelConfig, version_folder: Path, settings: Settings) -> Path:

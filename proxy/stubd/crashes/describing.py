@@ -63,7 +63,7 @@ def record_of(crash: Crash) -> records.Record:
 
 def batch_of(crash: Crash, record: records.Record) -> Batch:
     model = crash.model
-    settings = model.services.settings
+    settings = model.supervisor.settings
     setup = {
         "args": crash.args,
         "version_folder": str(model.version_folder),
@@ -90,11 +90,11 @@ def _was_shared(data: bytes | memoryview) -> bool:
 def _whole_request(request: Request) -> dict[str, Any]:
     return {
         "id": request.id,
-        "correlation_id": request.correlation_id,
-        "flags": request.flags,
-        "timeout_us": request.timeout_us,
-        "parameters": request.parameters,
-        "outputs": None if request.outputs is None else list(request.outputs),
+        "correlation_id": request.envelope.correlation_id,
+        "flags": request.envelope.flags,
+        "timeout_us": request.envelope.timeout_us,
+        "parameters": request.envelope.parameters,
+        "outputs": None if request.envelope.outputs is None else list(request.envelope.outputs),
         "inputs": [
             {
                 "name": name,

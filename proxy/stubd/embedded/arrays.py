@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stubd.base.errors import ServingError
-from stubd.inference.request import Parameters, Tensor
+from stubd.inference.envelope import Parameters
+from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec
 from stubd.inference.values import Array, as_numbers, as_objects, datatype_for, pack
 from stubd.protocols.slicing import COPIED_BYTES_PER_COST, COPY_STEP_BYTES, Steps

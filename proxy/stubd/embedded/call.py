@@ -16,7 +16,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypedDict, cast
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.embedded.arrays import (
     Lent,
@@ -30,8 +30,10 @@ from stubd.embedded.arrays import (
     take_input,
 )
 from stubd.embedded.host import Host
+from stubd.inference.envelope import Envelope
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.client_request import ClientRequest
+from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import Outbox, Steps
 from stubd_shm.codes import Code
 
@@ -50,6 +52,7 @@ class Options(TypedDict, total=False):
     sequence_end: bool
 
 
+_NEEDS_STREAM = "model '{name}' is decoupled, so it may give any number of responses. Use stream()."
 _SENT_AS_PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
@@ -78,7 +81,7 @@ class Call:
         self.responses: SimpleQueue[Response] = SimpleQueue()
         self._host, self.name, self.is_stream = host, name, is_stream
         self.id = self.version = ""
-        self.outputs: list[str] | None = None
+        self.outputs: tuple[str, ...] | None = None
         self.parameters: dict[str, Any] | None = None
         self.seconds: float | None = None
         self.bytes_read = 0  # only the caller's thread writes this
@@ -137,7 +140,7 @@ class Call:
         outputs = options.get("outputs", ())
         if isinstance(outputs, str):
             raise TypeError(f"outputs must be a list of names, such as [{outputs!r}]")
-        self.outputs = list(dict.fromkeys(outputs)) or None
+        self.outputs = tuple(dict.fromkeys(outputs)) or None
         reserved = {key: value for key, value in options.items() if key in _SENT_AS_PARAMETERS}
         parameters = {**options.get("parameters", {}), **reserved}
         texts = [each for each in parameters.values() if isinstance(each, str)]
@@ -174,19 +177,30 @@ def _cancel(host: Host, call: Call) -> None:
 
 
 class _CallRequest(ClientRequest):
-    __slots__ = ("_alarm", "_bytes_delivered", "_call", "_given", "_host", "_outbox")
+    __slots__ = (
+        "_alarm",
+        "_bytes_delivered",
+        "_call",
+        "_given",
+        "_host",
+        "_outbox",
+        "refusal_of_streams",
+    )
 
     def __init__(self, host: Host, call: Call) -> None:
-        ClientRequest.__init__(self, host.frontend)
+        ClientRequest.__init__(self, host.frontend, call.name, call.version)
+        self.refusal_of_streams = "" if call.is_stream else _NEEDS_STREAM
         self._host, self._call = host, call
         self._given, call.given = call.given, []
         self._alarm: asyncio.TimerHandle | None = None
         self._outbox: Outbox | None = None
         self._bytes_delivered = 0
-        self.id, self.outputs = call.id, call.outputs
+        self.id = call.id
         self.has_counted_strings = True  # they are packed here
-        if call.parameters:
-            self.take_parameters(call.parameters)
+        if call.parameters or call.outputs:
+            fields: Fields = {"outputs": call.outputs}
+            read_parameters(call.parameters or {}, fields)
+            self.envelope = Envelope(**fields)
 
     def begin(self) -> None:
         host, call = self._host, self._call
@@ -195,10 +209,7 @@ class _CallRequest(ClientRequest):
         host.requests[call] = self
         if call.is_stream:
             host.streams.add(self)
-        if Lent in map(type, self._given):
-            self.frontend.slicer.run(self._copy_in(), self.fail, lambda: not self.ended)
-        else:
-            self._start()
+        self.frontend.slicer.run(self._send(), self.fail, lambda: not self.ended)
 
     def backlog(self) -> int:
         """Each thread counts for itself, so this needs no lock."""
@@ -227,15 +238,24 @@ class _CallRequest(ClientRequest):
         self._outbox = outbox = outbox or Outbox(self.frontend.slicer)
         return outbox.add(self._copy_out(response), response.size, self._give_up, lambda: True)
 
-    def _copy_in(self) -> Steps[None]:
+    def _send(self) -> Steps[None]:
         try:
             for index, each in enumerate(self._given):
                 if isinstance(each, Lent):
-                    allocator = self.frontend.services.memory.allocator
+                    allocator = self.frontend.memory.allocator
                     self._given[index] = yield from into_heap(each, allocator)
         finally:
             self._call.return_arrays()
-        self._start()
+        model = yield from self.frontend.loaded_model(self.model_name, self.model_version)
+        self.check_can_take(model)
+        specs, given, self._given = model.signature.inputs, self._given, []
+        self.inputs = [
+            as_declared(each, specs.get(each.name))
+            if isinstance(each, Plain)
+            else cast("Tensor", each)
+            for each in given
+        ]
+        self.submit()
 
     def _copy_out(self, response: Response) -> Steps[None]:
         if response.outputs is not None:
@@ -249,31 +269,6 @@ class _CallRequest(ClientRequest):
             self._call.put(Response(None, copy.copy(error)))
         else:
             self.cancel(error)
-
-    def _start(self) -> None:
-        if self.ended:
-            return
-        call = self._call
-        try:
-            model = self.frontend.model_to_run(call.name, call.version)
-            if model.decoupled and not call.is_stream:
-                raise ServingError(
-                    f"model '{call.name}' is decoupled, so it may give any number of responses. "
-                    "Use stream().",
-                    Code.UNSUPPORTED,
-                )
-            specs, given, self._given = model.signature.inputs, self._given, []
-            self.inputs = [
-                as_declared(each, specs.get(each.name))
-                if isinstance(each, Plain)
-                else cast("Tensor", each)
-                for each in given
-            ]
-            model.infer(self)
-        except StillLoading as loading:
-            loading.then(self._start)
-        except Exception as error:
-            self.fail(as_serving_error(error))
 
     def _time_out(self) -> None:
         call = self._call

@@ -10,10 +10,10 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import uvloop
 
@@ -22,12 +22,12 @@ from stubd.base.inherited import reset_for_server
 from stubd.base.log import backlog, call_handlers_in_background
 from stubd.base.settings import Settings
 from stubd.base.tasks import spawn
+from stubd.inference.gateway import Operation
 from stubd.inference.request import Request
 from stubd.protocols.frontend import Frontend
 from stubd.server.runtime import Runtime
 from stubd_shm.codes import Code
 
-_Result = TypeVar("_Result")
 _CLOSED = "the server is closed"
 _Outcome = SimpleQueue[BaseException | None]
 _running: set[Host] = set()
@@ -80,14 +80,14 @@ class Host:
         with suppress(ServingError):
             self.post(function, *arguments)
 
-    def ask(self, operation: Callable[..., Awaitable[_Result]], *arguments: Any) -> _Result:
-        """Waits for the loop to run `operation(frontend, *arguments)`."""
-        results: list[_Result] = []
+    def ask(self, operation: Operation, *arguments: Any) -> Any:
+        """Waits for the loop to run one of the gateway's control operations."""
+        results: list[Any] = []
         outcome: _Outcome = SimpleQueue()
 
         async def run() -> None:
             try:
-                results.append(await operation(self.frontend, *arguments))
+                results.append(await self.frontend.gateway.control(operation, *arguments))
                 outcome.put(None)
             except asyncio.CancelledError:
                 outcome.put(ServingError(_CLOSED, Code.UNAVAILABLE))
@@ -142,7 +142,7 @@ class Host:
 
     async def _serve(self, settings: Settings, started: _Outcome) -> None:
         runtime = self._runtime = Runtime(settings)
-        self.frontend = Frontend(runtime.services)
+        self.frontend = runtime.frontend
         slicer = self.frontend.slicer
         starting = asyncio.ensure_future(runtime.start())
         stopping = asyncio.ensure_future(self._told_to_stop.wait())

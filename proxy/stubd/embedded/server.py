@@ -13,8 +13,6 @@ from stubd.embedded.call import Call, Inputs, Options
 from stubd.embedded.host import Host
 from stubd.embedded.options import settings_for
 from stubd.embedded.stream import Stream
-from stubd.protocols import operations
-from stubd.protocols.frontend import Frontend
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,30 +69,32 @@ class Server:
     def load(self, model: str, config: Mapping[str, Any] | None = None) -> None:
         """Loads or reloads a model. `config`, shaped as `config()` gives it, replaces its own."""
         parameters = {} if config is None else {"config": json.dumps(dict(config))}
-        self._host.ask(operations.load_model, model, parameters)
+        self._host.ask("load_model", model, parameters)
 
     def unload(self, model: str) -> None:
         """The model takes no more requests. Those under way finish, and then its stubs exit."""
-        self._host.ask(operations.unload_model, model, {})
+        self._host.ask("unload_model", model, {})
 
     def metadata(self, model: str, version: int | str = "") -> dict[str, Any]:
-        return _as_json(self._host.ask(operations.model_metadata, model, str(version)))
+        return _as_json(self._host.ask("model_metadata", model, str(version)))
 
     def config(self, model: str, version: int | str = "") -> dict[str, Any]:
-        return _as_json(self._host.ask(operations.model_config, model, str(version)))
+        return _as_json(self._host.ask("model_config", model, str(version)))
 
     def statistics(self, model: str = "", version: int | str = "") -> list[dict[str, Any]]:
         """One entry for each loaded version of the model, or of every model."""
-        answer = _as_json(self._host.ask(operations.statistics, model, str(version)))
+        answer = _as_json(self._host.ask("statistics", model, str(version)))
         return list(answer["model_stats"])
 
     def index(self) -> list[dict[str, Any]]:
         """Every model of the repositories, with its state and the reason for it."""
-        return self._host.ask(_index)
+        return list(self._host.ask("index"))
 
     def is_ready(self, model: str = "", version: int | str = "") -> bool:
         """Whether the model, or with no name the server, can take a request now."""
-        return self._host.ask(_is_ready, model, str(version))
+        if model:
+            return bool(self._host.ask("is_model_ready", model, str(version)))
+        return bool(self._host.ask("is_ready"))
 
     def close(self) -> None:
         """Cancels streams, finishes other requests, runs every `finalize`, and ends the stubs."""
@@ -110,12 +110,3 @@ class Server:
 def _as_json(answer: dict[str, Any]) -> dict[str, Any]:
     """What an HTTP client would have: lists for tuples, and nothing shared with the server."""
     return dict(json.loads(json.dumps(answer)))
-
-
-async def _index(frontend: Frontend) -> list[dict[str, Any]]:
-    return frontend.repository.index()
-
-
-async def _is_ready(frontend: Frontend, model: str, version: str) -> bool:
-    repository = frontend.repository
-    return await (repository.is_model_ready(model, version) if model else repository.is_ready())

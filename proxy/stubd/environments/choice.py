@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import importlib.util
 import json
 import os
 import re
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stubd.base.errors import ServingError
+from stubd.base.packages import package_folder
 from stubd.base.schemas import ModelConfig
 from stubd.base.settings import Settings
 from stubd.environments.activation import activate, isolated, prepend
@@ -46,13 +46,6 @@ class Environment:
         if self.packages is None and missing[1] in _EXTRAS:
             advice += f" For the server's own Python: pip install 'stubd[{_EXTRAS[missing[1]]}]'"
         return f"{failure}. {advice}"
-
-
-def package_folder(name: str) -> Path:
-    """Found without importing it: the proxy never runs a stub's code."""
-    spec = importlib.util.find_spec(name)
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).parent
 
 
 class Environments:

@@ -8,17 +8,15 @@ is cancelled.
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from time import monotonic
 
 from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
+from stubd.inference.budget import Budget
 from stubd.inference.request import Request
-from stubd.stubs.link import Link
-from stubd_shm import messages
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    from stubd.server.services import Services
 
 _CHECK_SECONDS = 0.005
 _HELD_UP_SECONDS = 0.2  # another request that gets no response for this long is being held up
@@ -27,18 +25,19 @@ _HELD_UP_SECONDS = 0.2  # another request that gets no response for this long is
 class _Reader:
     """Follows how far behind the reader of one stream is."""
 
-    def __init__(self, services: Services, request: Request) -> None:
-        self._services = services
+    def __init__(self, settings: Settings, budget: Budget, request: Request) -> None:
+        self._settings = settings
+        self._budget = budget
         self._request = request
         self._backlog = 0
-        self._last_read = services.loop.time()
+        self._last_read = monotonic()
 
     def may_get_more(self, *, holds_up_others: bool = False) -> bool:
         """Whether the sender may go on. It cancels a stream whose reader has stopped."""
-        request, settings, budget = self._request, self._services.settings, self._services.budget
+        request, settings, budget = self._request, self._settings, self._budget
         if request.ended:
             return True
-        now, before = self._services.loop.time(), self._backlog
+        now, before = monotonic(), self._backlog
         self._backlog = backlog = request.backlog() + request.held_bytes
         if backlog < before or backlog <= settings.stream_buffer_bytes:
             self._last_read = now
@@ -59,57 +58,57 @@ class _Reader:
         return True
 
 
-def when_read(services: Services, request: Request, then: Callable[[], None]) -> None:
+def when_read(
+    settings: Settings, budget: Budget, request: Request, then: Callable[[], None]
+) -> None:
     """Calls `then` once the reader is not far behind, or the request has ended: perhaps at once."""
-    reader = _Reader(services, request)
+    reader = _Reader(settings, budget, request)
 
     def check() -> None:
         if reader.may_get_more():
             then()
         else:
-            services.loop.call_later(_CHECK_SECONDS, check)
+            asyncio.get_running_loop().call_later(_CHECK_SECONDS, check)
 
     check()
 
 
-class Pacing:
+class BackPressure:
     """Grants the streams of one stub their credit to go on."""
 
     def __init__(
         self,
-        services: Services,
-        link: Link,
+        settings: Settings,
+        budget: Budget,
+        grant: Callable[[int], None],
         open_requests: Mapping[int, Request],
         has_queue: Callable[[], bool],
     ) -> None:
         self.held: dict[int, _Reader] = {}  # the streams that are waiting for credit, by key
         self.served: set[int] = set()  # the streams that have had a response in this period
-        self._services = services
-        self._link = link
+        self._settings = settings
+        self._budget = budget
+        self._grant = grant
+        self._loop = asyncio.get_running_loop()
         self._open = open_requests
         self._has_queue = has_queue
         self._held_up: list[Request] = []  # as found at the end of the last period
         self._is_queue_held_up = self._is_checking = False
         self._period_end = 0.0
 
-    @property
-    def is_holding(self) -> bool:
-        return bool(self.held)
-
     def grant_when_read(self, key: int, request: Request | None) -> None:
-        reader = None if request is None else _Reader(self._services, request)
+        reader = None if request is None else _Reader(self._settings, self._budget, request)
         if reader is None or reader.may_get_more(holds_up_others=self._holds_up_others(key)):
-            return self._link.send((messages.CREDIT, key))
+            return self._grant(key)
         self.held[key] = reader
         if not self._is_checking:
             self._is_checking = True
             self._begin_period()
-            self._services.loop.call_later(_CHECK_SECONDS, self._check)
+            self._loop.call_later(_CHECK_SECONDS, self._check)
         return None
 
     def _check(self) -> None:
-        loop = self._services.loop
-        if loop.time() >= self._period_end:
+        if monotonic() >= self._period_end:
             idle = self._open.keys() - self.served - self.held.keys()
             self._held_up = [self._open[key] for key in idle]
             self._is_queue_held_up = self._has_queue()
@@ -117,14 +116,14 @@ class Pacing:
         for key, reader in list(self.held.items()):
             if reader.may_get_more(holds_up_others=self._holds_up_others(key)):
                 del self.held[key]
-                self._link.send((messages.CREDIT, key))
+                self._grant(key)
         self._is_checking = bool(self.held)
         if self._is_checking:
-            loop.call_later(_CHECK_SECONDS, self._check)
+            self._loop.call_later(_CHECK_SECONDS, self._check)
 
     def _begin_period(self) -> None:
         self.served.clear()
-        self._period_end = self._services.loop.time() + _HELD_UP_SECONDS
+        self._period_end = monotonic() + _HELD_UP_SECONDS
 
     def _holds_up_others(self, key: int) -> bool:
         while self._held_up and self._held_up[-1].ended:

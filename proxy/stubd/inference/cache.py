@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import secrets
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from time import monotonic_ns
-from typing import TYPE_CHECKING
 
-from stubd.base.errors import ServingError
 from stubd.base.settings import Settings
+from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
 from stubd.inference.tensors import detached
-
-if TYPE_CHECKING:
-    from stubd.inference.model import Model
 
 _TENSOR_OVERHEAD_BYTES = 256  # the objects around a tensor, so that tiny entries count too
 
@@ -30,20 +25,15 @@ class ResponseCache:
 
     @classmethod
     def configured_by(cls, settings: Settings) -> ResponseCache | None:
-        if not settings.cache_config:
-            return None
-        size = settings.cache_config.get("local", {}).get("size", "")
-        if list(settings.cache_config) != ["local"] or not size.isdecimal():
-            raise ServingError("the only cache is --cache-config=local,size=BYTES")
-        return cls(int(size))
+        return cls(int(settings.cache_config["local"]["size"])) if settings.cache_config else None
 
     def layer_for(self, model: Model) -> Callable[[Request], None]:
-        return partial(self._look_up, model, secrets.token_bytes(16))
+        return partial(self._look_up, model)
 
-    def _look_up(self, model: Model, load: bytes, request: Request) -> None:
-        if request.correlation_id:
+    def _look_up(self, model: Model, request: Request) -> None:
+        if request.envelope.correlation_id:
             return  # its answer depends on the requests before it
-        key = _key(b"%b%d" % (load, model.revision), request)
+        key = _key(b"%d" % model.info.revision, request)
         found = self.entries.get(key)
         took_ns = monotonic_ns() - request.received_ns
         self.lookup_ns += took_ns
@@ -88,12 +78,12 @@ def _size(response: Response) -> int:
     return response.size + overhead + len(str(response.parameters or ""))
 
 
-def _key(load: bytes, request: Request) -> bytes:
+def _key(revision: bytes, request: Request) -> bytes:
     tensors = sorted(request.inputs, key=lambda tensor: tensor[0])
     layout = [(*tensor[:3], len(tensor[3])) for tensor in tensors]
-    parameters = sorted((request.parameters or {}).items())
+    parameters = sorted((request.envelope.parameters or {}).items())
     digest = hashlib.sha256(
-        load + ascii((layout, parameters, sorted(request.outputs or ()))).encode()
+        revision + ascii((layout, parameters, sorted(request.envelope.outputs or ()))).encode()
     )
     for tensor in tensors:
         digest.update(tensor[3])

@@ -1,25 +1,32 @@
-"""The one interface of everything that serves, and the one path that every request takes."""
+"""What every kind of model offers, and the one path that each request takes through a model.
+
+The kinds are `StubModel` (instances/), `Ensemble` (ensembles/) and `UpstreamModel` (upstream/).
+Callers do not use this class: they go through a `Gateway`.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from pathlib import Path
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import ModelError, Rejection, ServingError
-from stubd.base.faults import as_serving_error
 from stubd.base.schemas import ModelConfig
 from stubd.base.tasks import Progress
 from stubd.config.reading import read_labels
-from stubd.inference.request import SEQUENCE_START, Request, Response
+from stubd.inference.envelope import SEQUENCE_START
+from stubd.inference.gateway import ModelInfo
+from stubd.inference.request import Request, Response
 from stubd.inference.signature import Signature, TensorSpec
 from stubd.inference.statistics import Statistics
+from stubd.inference.status import ModelStatus
 from stubd_shm.codes import Code
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
+_next_revision = itertools.count(1).__next__
 
 
 class Model(ABC):
@@ -29,24 +36,26 @@ class Model(ABC):
     signature: Signature
     decoupled: bool
     labels: dict[str, list[str]]  # by output
+    info: ModelInfo
     takes_device_inputs = False
+    may_be_cached = True
 
-    def __init__(self, services: Services, name: str, version: int, folder: Path) -> None:
-        self.services = services
+    def __init__(self, name: str, version: int, folder: Path, namespace: str = "") -> None:
         self.name = name
         self.version = version
         self.version_text = str(version)
         self.folder = folder
-        self.namespace = ""
+        self.namespace = namespace
         self.statistics = Statistics()
         self.load_seconds = 0.0
         self.in_flight = 0
-        self.progress = Progress(services.loop)  # of its requests, batches and sequences
+        self.is_cached = False
+        self.progress = Progress(asyncio.get_running_loop())  # of requests, batches and sequences
         self.notice: str | None = None  # for `stubd health`; unlike a problem, it stops no request
+        self.predecessors: list[Model] = []  # earlier loads of this version that have not stopped
         # Sequences that began before a reload, by id, and the earlier model that finishes each.
         self.inherited_sequences: dict[int | str, Model] = {}
-        self.revision = 0  # rises when its answers may change without a reload of its own
-        # Each sees an accepted request before it runs, and may answer it: a cache, a tracer.
+        # Each layer sees an accepted request before it runs, and may answer it: a cache, a tracer.
         self.layers: list[Callable[[Request], None]] = []
 
     def configure(self, config: ModelConfig) -> None:
@@ -58,36 +67,39 @@ class Model(ABC):
             for output in config.output
             if output.label_filename
         }
+        self.revise()
+
+    def revise(self) -> None:
+        """Makes a new `info`. Call it when the model's signature or answers may have changed."""
+        self.info = ModelInfo(
+            self.name,
+            self.version,
+            self.version_text,
+            _next_revision(),
+            self.signature,
+            self.decoupled,
+            self.labels,
+            {key: value.string_value for key, value in self.config.parameters.items()},
+        )
+
+    def owner_of_sequence(self, request: Request) -> Model:
+        """This model, or the earlier load in which the request's sequence began."""
+        if request.envelope.flags & SEQUENCE_START:  # from here on the id means a new sequence
+            self.inherited_sequences.pop(request.envelope.correlation_id, None)
+        return self.inherited_sequences.get(request.envelope.correlation_id, self)
 
     def infer(self, request: Request) -> None:
-        """Raises if the request is malformed. Otherwise it gets exactly one final response."""
-        if self.inherited_sequences and (owner := self._owner_of_sequence(request)):
-            return owner.infer(request)
-        if request.may_be_on_device:
-            # The cache's key is made of the inputs' bytes.
-            takes_device = self.takes_device_inputs and not self.services.caches(self)
-            self.services.memory.gpu.admit(request, takes_device=takes_device)
+        """Checks a request and runs it. If this raises, the gateway ends the request."""
         self.signature.check(request)
-        request.model = self
+        request.model, request.served_by = self.info, self
         request.received_ns = monotonic_ns()
         self.in_flight += 1
-        try:
-            for layer in self.layers:
-                layer(request)
-                if request.ended:
-                    self.statistics.rows -= request.rows  # a success, but no inference
-                    return None
-            self._run(request)
-        except Exception as error:
-            request.cancel(as_serving_error(error))
-        return None
-
-    def _owner_of_sequence(self, request: Request) -> Model | None:
-        owner = self.inherited_sequences.get(request.correlation_id)
-        if owner is not None and request.flags & SEQUENCE_START:
-            del self.inherited_sequences[request.correlation_id]  # the id means a new sequence
-            return None
-        return owner
+        for layer in self.layers:
+            layer(request)
+            if request.ended:
+                self.statistics.rows -= request.rows  # a success, but no inference
+                return
+        self._run(request)
 
     def conclude(self, request: Request, response: Response) -> None:
         self.in_flight -= 1
@@ -112,6 +124,17 @@ class Model(ABC):
 
     async def is_ready(self) -> bool:
         return self.problem() is None
+
+    def status(self) -> ModelStatus:
+        return ModelStatus(self.in_flight)
+
+    def is_stuck_loading(self, stuck: Container[Any]) -> bool:
+        """Whether its load is waiting for one of the `stuck` stubs."""
+        return False
+
+    async def restart(self) -> Collection[int | str]:
+        """Replaces its stubs, if it has any. Returns the ids of the sequences that this ended."""
+        return ()
 
     def sequence_ids(self) -> Collection[int | str]:
         """The sequences that are under way in this model."""

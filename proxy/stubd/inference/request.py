@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
+from stubd.inference.envelope import PLAIN, Envelope, Parameters
 from stubd_shm.codes import Code
 from stubd_shm.messages import RESPONSE_OVERHEAD_BYTES, DeviceOutputs
 
 if TYPE_CHECKING:
+    from stubd.inference.gateway import ModelInfo
     from stubd.inference.model import Model
 
 # Name, datatype, shape and data. A plain tuple, because it is then its own form in a message.
 # A memoryview of a heap block keeps that block alive, and is handed on without a copy.
 # Where a request's `may_be_on_device` or `device_outputs` allows, data may be a DeviceData.
 Tensor = tuple[str, str, tuple[int, ...], bytes | memoryview]
-Parameters = dict[str, bool | int | float | str]
-
-SEQUENCE_START, SEQUENCE_END = 1, 2
 
 _next_key = itertools.count(1).__next__
 
@@ -62,13 +61,12 @@ class Request:
 
     __slots__ = (
         "batch_shape",
-        "correlation_id",
         "device_outputs",
         "ended",
+        "envelope",
         "extra_inputs",
         "failed",
         "fingerprints",
-        "flags",
         "form",
         "from_model",
         "held_bytes",
@@ -77,29 +75,26 @@ class Request:
         "inputs",
         "keeps_inputs",
         "key",
+        "level",
         "may_be_on_device",
         "model",
-        "outputs",
-        "parameters",
-        "priority",
         "received_ns",
         "rows",
+        "served_by",
         "sink",
-        "timeout_us",
         "trace",
     )
 
     is_step = False  # of an ensemble
+    is_from_warm_up = False  # so it waits for a model that anybody is loading
+    refusal_of_streams = ""  # for a request that takes only one response: the error, with {name}
     has_counted_strings = False  # its BYTES inputs are known to fill their shapes
 
     def __init__(self) -> None:
         # What was asked.
         self.id = ""
         self.inputs: Sequence[Tensor] = ()
-        self.outputs: Sequence[str] | None = None  # None: all
-        self.parameters: Parameters | None = None
-        self.correlation_id: int | str = 0
-        self.flags = self.priority = self.timeout_us = 0
+        self.envelope: Envelope = PLAIN
         self.from_model = False  # whether some model's `execute` is waiting for it
         self.may_be_on_device = False  # its inputs
         self.device_outputs: DeviceOutputs = ()
@@ -108,10 +103,11 @@ class Request:
 
         # How it is getting on.
         self.key = _next_key()
-        self.model: Model | None = None
+        self.model: ModelInfo | None = None  # once the gateway has found it
+        self.served_by: Model | None = None  # once that has accepted it; not for protocols
         self.holder: Holder | None = None
         self.rows = 1
-        self.received_ns = self.held_bytes = 0
+        self.received_ns = self.held_bytes = self.level = 0  # `level` is its priority in a queue
         self.batch_shape: object = None
         self.extra_inputs: list[Tensor] | None = None  # the scheduler's: controls, state
         self.fingerprints: tuple[int, ...] = ()  # of the inputs as they arrived; see quarantine.py
@@ -122,6 +118,16 @@ class Request:
 
     def deliver(self, response: Response) -> None:
         raise NotImplementedError
+
+    @property
+    def was_accepted(self) -> bool:
+        """False if its error is a refusal: there is no such model, or the request does not fit."""
+        return bool(self.received_ns)
+
+    def check_can_take(self, model: ModelInfo) -> None:
+        """Raises if the model may give several responses, and the request takes only one."""
+        if model.decoupled and self.refusal_of_streams:
+            raise ServingError(self.refusal_of_streams.format(name=model.name), Code.UNSUPPORTED)
 
     def backlog(self) -> int:
         """Bytes of responses that have been delivered but that the receiver has not yet read."""
@@ -142,8 +148,8 @@ class Request:
         if response.final:
             self.ended = True
             self.holder = None
-            if self.model is not None:
-                self.model.conclude(self, response)
+            if self.served_by is not None:
+                self.served_by.conclude(self, response)
         elif response.error is not None:
             self.failed = True
         try:
@@ -153,7 +159,7 @@ class Request:
             if not self.ended:
                 self.cancel(error)
             elif response.error is None:
-                self.sink, self.ended, self.model = type(self).deliver, False, None
+                self.sink, self.ended, self.served_by = type(self).deliver, False, None
                 self.fail(error)
 
     def fail(self, error: ServingError) -> None:
@@ -165,17 +171,6 @@ class Request:
         self.fail(error or ServingError("Request was cancelled", Code.CANCELLED))
         if holder is not None:
             holder.withdraw(self)
-
-    def inherit(self, parent: Request) -> None:
-        """Takes over all that describes a request apart from its tensors."""
-        self.id = parent.id
-        self.parameters = parent.parameters
-        self.correlation_id = parent.correlation_id
-        self.flags = parent.flags
-        self.priority = parent.priority
-        self.timeout_us = parent.timeout_us
-        self.from_model = parent.from_model
-        self.trace = parent.trace
 
 
 def fail_all(requests: Iterable[Request], error: ServingError) -> None:

@@ -78,7 +78,7 @@ def element_count(name: str, shape: Sequence[int], model_name: str) -> int:
 
 def form_of(request: Request) -> Hashable:
     """All that decides whether a request fits a model, apart from its data."""
-    form: tuple[object, ...] = (*request.outputs,) if request.outputs else ()
+    form: tuple[object, ...] = request.envelope.outputs or ()
     if len(inputs := request.inputs) == 1:
         return form, inputs[0][:3]
     return form, *map(_DESCRIPTION, inputs)
@@ -86,7 +86,7 @@ def form_of(request: Request) -> Hashable:
 
 def _weight_of_form(request: Request) -> int:
     """A request may name an output many times over, and an open model's tensors by any name."""
-    names = [*(request.outputs or ()), *(tensor[0] for tensor in request.inputs)]
+    names = [*(request.envelope.outputs or ()), *(tensor[0] for tensor in request.inputs)]
     return 1 + (sum(map(len, names)) + _DESCRIPTION_BYTES * len(names)) // _USUAL_FORM_BYTES
 
 
@@ -131,7 +131,7 @@ class Signature:
         return declared
 
     def _make_plan(self, request: Request) -> _Plan:
-        for name in request.outputs or ():
+        for name in request.envelope.outputs or ():
             if name not in self.outputs and not self.is_open:
                 raise ServingError(
                     f"unexpected inference output '{name}' for model '{self._model}'. "

@@ -23,6 +23,8 @@ def with_spares(placements: list[Placement], spares: int) -> Plan:
 
 def changes(instances: list[Instance], plan: Plan) -> tuple[list[Instance], Plan]:
     """The instances that leave, and those that arrive, under names that are free."""
+    if not instances:
+        return [], plan  # as on Triton, the instances of a group on several GPUs share a name
     leaving, arriving = list(instances), []
     for placement, spare in plan:
         wanted = likeness(placement), spare

@@ -93,7 +93,7 @@ async def initialize(stub: Stub, placement: Placement) -> None:
 
 async def _fork(model: StubModel, name: str, files: ModelFiles) -> Stub:
     try:
-        return Stub(model, name, await model.services.forkers.ready_for(model.environment), files)
+        return Stub(model, name, await model.supervisor.forkers.ready_for(model.environment), files)
     except (OSError, MemoryError) as error:
         raise ServingError(
             f"cannot start a stub: {str(error) or 'out of memory'}. Each needs 260 KiB of /dev/shm "

@@ -18,7 +18,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, StubDied
 from stubd.base.faults import as_serving_error
 from stubd.base.log import about, log
 from stubd.base.tasks import once_a_turn, spawn
@@ -27,7 +27,7 @@ from stubd.instances.instance_diff import Plan, changes, likeness
 from stubd.instances.launcher import import_model, initialize
 from stubd.instances.retirement import Retirements
 from stubd.scheduling.dispatcher import Dispatcher
-from stubd.stubs.crashes import Crash, StubDied
+from stubd.stubs.crashes import Crash
 from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.stub import Stage, Stub
 from stubd_shm.codes import Code
@@ -46,10 +46,12 @@ class InstancePool:
     def __init__(self, model: StubModel, files: ModelFiles) -> None:
         self.instances: list[Instance] = []
         self.files = files  # that every serving stub has loaded
-        self.dispatcher = Dispatcher(model, self._expects_stub)
+        self.dispatcher = Dispatcher(
+            model, model.supervisor.settings, model.supervisor.limiter, self._expects_stub
+        )
         self.needs_attention = False  # call `admit` before each request
         self._model = model
-        self._loop = model.services.loop
+        self._loop = asyncio.get_running_loop()
         self._arriving: list[Instance] = []  # they join `instances` once all of them are ready
         self._retirements = Retirements(model, self.dispatcher)
         self._reconcile_soon = once_a_turn(self._loop, self._reconcile)
@@ -177,7 +179,7 @@ class InstancePool:
 
     def _seat(self, instance: Instance, stub: Stub, now: float) -> None:
         if stub.seat is None:
-            self.dispatcher.add_seat(instance.placement, stub)
+            stub.take_seat(self.dispatcher, self.dispatcher.add_seat(instance.placement, stub))
         assert stub.seat is not None
         if stub.seat.is_open != (is_open := now >= instance.paused_until):
             self.dispatcher.set_open(stub.seat, is_open)

@@ -25,7 +25,7 @@ class Retirements:
         """The sequences in a hurried stub get --exit-timeout-secs, and otherwise any time."""
         if stub.seat is not None:
             self._dispatcher.set_open(stub.seat, False)
-        seconds = self._model.services.settings.exit_timeout_secs if is_hurried else None
+        seconds = self._model.supervisor.settings.exit_timeout_secs if is_hurried else None
         self._tasks[stub] = spawn(self._retire(stub, seconds))
 
     async def wait_for(self, stub: Stub) -> list[int | str]:

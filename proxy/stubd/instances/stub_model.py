@@ -3,64 +3,41 @@
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import Message, ModelConfig
 from stubd.config.as_json import config_from_json
+from stubd.config.backends import effective_config
 from stubd.config.checks import check_config
-from stubd.config.defaults import fill_defaults
 from stubd.config.limits import Limits
 from stubd.config.placement import place_instances
-from stubd.environments.choice import Environment
-from stubd.inference.model import Model
 from stubd.inference.request import Request
+from stubd.inference.status import ModelStatus
 from stubd.instances.instance import Instance, State
 from stubd.instances.instance_diff import Plan, with_spares
 from stubd.instances.launcher import import_model
 from stubd.instances.pool import InstancePool
+from stubd.instances.status import status_of
 from stubd.memory.gpu_memory import asks_for_device_inputs
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.stub import LEAST_SECONDS_TO_FINALIZE, Stub
+from stubd.stubs.supervisor import StubOwner
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
-_STARTS_A_CORE = 4
 _SECONDS_AT_A_PROMPT = 86400.0
 
 
-class StubModel(Model):
-    dispatcher: Dispatcher
-    environment: Environment
-    limits: Limits
-    pool: InstancePool
+class StubModel(StubOwner):
+    """Make it, and then `load` it."""
 
-    def __init__(
-        self,
-        services: Services,
-        name: str,
-        version: int,
-        folder: Path,
-        version_folder: Path,
-        code: Path,
-    ) -> None:
-        """`code` is the file that defines TritonPythonModel."""
-        super().__init__(services, name, version, folder)
-        self.version_folder = version_folder
-        self.code = code
-        self.is_debugged = name in services.settings.debug
-        self.stubs: set[Stub] = set()  # every live process: starting and retiring ones too
-        self.facts: dict[str, Any] = {}
-        self.predecessors: list[StubModel] = []  # earlier loads that still have requests
-        # Hundreds of stubs that import at once would keep the proxy from its probes.
-        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * len(os.sched_getaffinity(0)))
-        self._has_pool = False
+    dispatcher: Dispatcher
+    pool: InstancePool
+    on_revised: Callable[[], None]  # tells the ensembles that use it
+    facts: dict[str, Any]  # about its interpreter and its class's hooks
+    _has_pool = False
 
     @property
     def instances(self) -> list[Instance]:
@@ -73,10 +50,10 @@ class StubModel(Model):
 
         That import runs alone, holding `first_import`, since a module may unpack or download files.
         """
-        settings = self.services.settings
-        config = self._with_defaults(written)
+        settings, gpu_count = self.supervisor.settings, self.supervisor.gpu_count
+        config = effective_config(written, self.folder, gpu_count)
         self.limits = Limits.of(config, settings)
-        self.environment = await self.services.environments.prepare(
+        self.environment = await self.supervisor.environments.prepare(
             config, self.folder, self.version_folder, self.code
         )
         try:
@@ -88,7 +65,7 @@ class StubModel(Model):
                     self, self._plan(config)[0][0].name, files, draft
                 )
             if completed is not None:
-                config = self._with_defaults(config_from_json(completed))
+                config = effective_config(config_from_json(completed), self.folder, gpu_count)
             check_config(config, self.folder, settings.model_config_name)
             self.configure(config)
             self.takes_device_inputs = asks_for_device_inputs(config)
@@ -107,8 +84,8 @@ class StubModel(Model):
         config.CopyFrom(self.config)
         del config.instance_group[:]
         config.instance_group.extend(instance_groups)
-        config = self._with_defaults(config)
-        check_config(config, self.folder, self.services.settings.model_config_name)
+        config = effective_config(config, self.folder, self.supervisor.gpu_count)
+        check_config(config, self.folder, self.supervisor.settings.model_config_name)
         previous, self.config = self.config, config
         try:
             await self.pool.resize(self._plan(config))
@@ -135,8 +112,8 @@ class StubModel(Model):
 
     def forget_answers(self) -> None:
         """Keeps the response cache from serving earlier answers, under any ensemble too."""
-        self.revision += 1
-        self.services.repository.publish()
+        self.revise()
+        self.on_revised()
 
     def _run(self, request: Request) -> None:
         if self.pool.needs_attention:
@@ -154,6 +131,12 @@ class StubModel(Model):
             if not all(await asyncio.gather(*(i.stub.says_ready() for i in ready if i.stub))):
                 return False
         return self.problem() is None
+
+    def status(self) -> ModelStatus:
+        return status_of(self)
+
+    def is_stuck_loading(self, stuck: Container[Any]) -> bool:
+        return any(stub in stuck for stub in self.stubs)
 
     def sequence_ids(self) -> Collection[int | str]:
         return self.dispatcher.batcher.sequence_ids()
@@ -175,22 +158,16 @@ class StubModel(Model):
         self.progress.notify()
         while self.stubs:
             await asyncio.gather(*map(self.finalize, self.stubs))
-        self.services.custom_metrics.close_account(self)
+        self.supervisor.custom_metrics.close_account(self)
 
     async def finalize(self, stub: Stub) -> None:
         """Has a stub run `finalize` and exit."""
         # A stub that is still in `execute` has had its time to drain already.
-        allowed = self.services.settings.exit_timeout_secs
+        allowed = self.supervisor.settings.exit_timeout_secs
         seconds = 0 if stub.batches else _SECONDS_AT_A_PROMPT if self.is_debugged else allowed
         await stub.stop(max(seconds, LEAST_SECONDS_TO_FINALIZE))
 
-    def _with_defaults(self, written: ModelConfig) -> ModelConfig:
-        config = type(written)()
-        config.CopyFrom(written)
-        fill_defaults(config, self.name, self.services.gpu_count)
-        return config
-
     def _plan(self, config: ModelConfig) -> Plan:
-        services = self.services
-        placements = place_instances(config, services.gpu_count, services.settings.cpu_fallback)
+        gpu_count, cpu_fallback = self.supervisor.gpu_count, self.supervisor.settings.cpu_fallback
+        placements = place_instances(config, gpu_count, cpu_fallback)
         return with_spares(placements, self.limits.spares)

@@ -3,43 +3,47 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 from time import monotonic_ns
-from typing import TYPE_CHECKING, get_args
 from weakref import WeakKeyDictionary
 
 import psutil
 
+from stubd.base.settings import Settings
+from stubd.inference.cache import ResponseCache
 from stubd.inference.model import Model
 from stubd.inference.request import Request
 from stubd.inference.statistics import FAILURE_REASONS, Times
-from stubd.instances.stub_model import StubModel
+from stubd.inference.status import InstanceStatus
+from stubd.memory.tensor_memory import TensorMemory
+from stubd.metrics.custom import CustomMetrics
 from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Labels, Page
 from stubd.metrics.families import FIRST_RESPONSE, PHASES
 from stubd.metrics.latencies import Summaries, first_response_bounds, time_first_response
 from stubd.metrics.options import Options
-from stubd.stubs.crashes import Kind
-
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
-# Each is there from the start, since increase() cannot see a counter's first step from nothing.
-_RESTART_CAUSES = (*get_args(Kind), "max_memory", "max_requests", "requested")
 
 
 class Collector:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._options = Options.parse(services.settings.metrics_config)
+    def __init__(
+        self,
+        settings: Settings,
+        memory: TensorMemory,
+        cache: ResponseCache | None,
+        custom: CustomMetrics,
+    ) -> None:
+        self._settings = settings
+        self._memory = memory
+        self._cache = cache
+        self._custom = custom
+        self._options = Options.parse(settings.metrics_config)
         self._summaries: WeakKeyDictionary[Model, Summaries] = WeakKeyDictionary()
         self._first_responses: WeakKeyDictionary[Model, Histogram] = WeakKeyDictionary()
         self._cpu_percent = psutil.cpu_percent()  # each call measures since the one before
         self._next_sample_ns = 0
 
-    def equip(self, model: Model, cache: Callable[[Request], None] | None) -> None:
+    def add_layers(self, model: Model, cache: Callable[[Request], None] | None) -> None:
         """Adds the layers that the options ask for, and the cache's, which it may have to time."""
         bounds = first_response_bounds(model.config)
         if self._options.histogram_latencies and model.decoupled:
@@ -53,25 +57,23 @@ class Collector:
         if cache is not None:
             model.layers.append(cache)
 
-    def scrape(self) -> bytes:
-        page, services = Page(), self._services
-        for model in services.repository.models():
+    def scrape(self, models: Iterable[Model]) -> bytes:
+        page = Page()
+        for model in models:
             labels = _labels_of(model)
             self._add_requests(page, model, labels)
             self._add_latencies(page, model, labels)
-            if isinstance(model, StubModel):
-                _add_instances(page, model, labels)
         self._add_cache(page)
         self._add_machine(page)
         self._add_gpus(page)
-        page.value("stubd_heap_resident_bytes", {}, services.memory.heap.resident_bytes)
-        services.custom_metrics.add_to(page)
+        page.value("stubd_heap_resident_bytes", {}, self._memory.heap.resident_bytes)
+        self._custom.add_to(page)
         return page.as_bytes()
 
     def _on_executed(self, request: Request, times: Times) -> None:
         """Statistics outlive a reload, so this may be for either load's request."""
-        if request.model is not None:
-            self._summaries[request.model].on_executed(request, times)
+        if request.served_by is not None:
+            self._summaries[request.served_by].on_executed(request, times)
 
     def _add_requests(self, page: Page, model: Model, labels: Labels) -> None:
         statistics = model.statistics
@@ -83,17 +85,31 @@ class Collector:
         page.value("nv_inference_exec_count", labels, statistics.executions)
         page.value("nv_model_load_duration_secs", labels, model.load_seconds)
         # During a reload, the old code is still working off what it had.
-        loads = [*model.predecessors, model] if isinstance(model, StubModel) else []
-        queued = sum(each.dispatcher.queue_depth for each in loads)
-        page.value("nv_inference_pending_request_count", labels, queued + sum(map(_staged, loads)))
+        loads = [each.status() for each in (model, *model.predecessors)]
+        queued, staged = sum(each.queue_depth for each in loads), sum(each.staged for each in loads)
+        page.value("nv_inference_pending_request_count", labels, queued + staged)
         page.value("stubd_queue_depth", labels, queued)
-        in_flight = sum(each.in_flight for each in loads) if loads else model.in_flight
-        page.value("stubd_requests_in_flight", labels, in_flight)
+        page.value("stubd_requests_in_flight", labels, sum(each.in_flight for each in loads))
+        for instance in loads[0].instances:
+            if instance.is_instance:
+                self._add_instance(page, instance, labels)
+
+    def _add_instance(self, page: Page, instance: InstanceStatus, model_labels: Labels) -> None:
+        # Not "instance": Prometheus gives that label to the server's address.
+        labels = {**model_labels, "model_instance": instance.name}
+        if gpu := (instance.device or "").partition(":")[2]:
+            labels["gpu"] = gpu  # a group's instances on several GPUs share a name
+        page.value("stubd_stub_up", labels, int(instance.is_up))
+        page.value("stubd_stub_memory_bytes", labels, instance.memory_bytes)
+        if self._memory.gpu.pools and self._settings.allow_gpu_metrics:
+            page.value("stubd_stub_gpu_pool_bytes", labels, instance.gpu_pool_bytes)
+        for cause, count in instance.restarts.items():
+            page.value("stubd_stub_restarts_total", {**labels, "cause": cause}, count)
 
     def _add_latencies(self, page: Page, model: Model, labels: Labels) -> None:
         durations = model.statistics.durations()
         durations["request"] = durations["success"]
-        is_cached = self._services.caches(model)
+        is_cached = model.is_cached
         if self._options.counter_latencies:
             for phase in PHASES:
                 page.value(f"nv_inference_{phase}_duration_us", labels, durations[phase][1] // 1000)
@@ -113,7 +129,7 @@ class Collector:
             page.histogram(FIRST_RESPONSE, labels, first.bounds, first.counts, first.total)
 
     def _add_cache(self, page: Page) -> None:
-        if (cache := self._services.cache) is None:
+        if (cache := self._cache) is None:
             return
         page.value("nv_cache_util", {}, cache.size / max(cache.capacity, 1))
         page.value("nv_cache_num_entries", {}, len(cache.entries))
@@ -125,15 +141,14 @@ class Collector:
         page.value("nv_cache_insertion_duration", {}, cache.insertion_ns // 1000)
 
     def _add_gpus(self, page: Page) -> None:
-        services = self._services
-        for usage in services.memory.gpu.usage() if services.settings.allow_gpu_metrics else ():
+        for usage in self._memory.gpu.usage() if self._settings.allow_gpu_metrics else ():
             labels = {"gpu": str(usage.pop("gpu"))}
             for name, value in usage.items():
                 if value is not None:
                     page.value(f"stubd_gpu_{name}", labels, value)
 
     def _add_machine(self, page: Page) -> None:
-        settings = self._services.settings
+        settings = self._settings
         page.value("nv_pinned_memory_pool_total_bytes", {}, 0)
         page.value("nv_pinned_memory_pool_used_bytes", {}, 0)
         if not settings.allow_cpu_metrics:
@@ -154,27 +169,3 @@ def _labels_of(model: Model) -> Labels:
     if model.namespace:
         labels["namespace"] = model.namespace
     return labels | {"model": model.name, "version": model.version_text}
-
-
-def _staged(model: StubModel) -> int:
-    """Requests that have left the scheduler, and wait in a stub's ring behind a running batch."""
-    return sum(
-        len(batch)
-        for stub in model.stubs
-        for batch, _ in islice(stub.batches.values(), stub.concurrency, None)
-    )
-
-
-def _add_instances(page: Page, model: StubModel, model_labels: Labels) -> None:
-    for instance in model.instances:
-        # Not "instance": Prometheus gives that label to the server's address.
-        labels, stub = {**model_labels, "model_instance": instance.name}, instance.stub
-        if instance.placement.kind == "GPU":  # a group's instances on several GPUs share a name
-            labels["gpu"] = str(instance.placement.device_id)
-        page.value("stubd_stub_up", labels, int(stub is not None and stub.responsive))
-        page.value("stubd_stub_memory_bytes", labels, stub.watchdog.memory_bytes if stub else 0)
-        if model.services.memory.gpu.pools and model.services.settings.allow_gpu_metrics:
-            held = stub.link.lent_bytes(on_device=True) if stub else 0
-            page.value("stubd_stub_gpu_pool_bytes", labels, held)
-        for cause, count in {**dict.fromkeys(_RESTART_CAUSES, 0), **instance.restarts}.items():
-            page.value("stubd_stub_restarts_total", {**labels, "cause": cause}, count)

@@ -30,8 +30,8 @@ class Summaries:
         request.sink = partial(self._on_response, request.sink)
 
     def look_up(self, cache: Callable[[Request], None], request: Request) -> None:
-        assert request.model is not None
-        statistics = request.model.statistics
+        assert request.served_by is not None
+        statistics = request.served_by.statistics
         hit_ns, miss_ns = statistics.cache_hit_ns, statistics.cache_miss_ns
         cache(request)
         if took_ns := statistics.cache_hit_ns - hit_ns:

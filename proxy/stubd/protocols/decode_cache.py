@@ -1,56 +1,51 @@
-"""Requests that have been decoded before.
+"""Remembers what the bytes of a request decoded to, apart from its id and its tensors' data.
 
-A client's requests mostly differ only in their id and their tensors' bytes. Decoding the rest is a
-quarter of the proxy's work on a small one, so what it gave is remembered under its bytes.
+A client's requests often differ only in those two. Decoding the rest is a quarter of the proxy's
+work on a small request.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stubd.base.memo import Memo
+from stubd.inference.envelope import Envelope
 from stubd.inference.signature import form_of
-from stubd.protocols.client_request import ClientRequest
+
+if TYPE_CHECKING:
+    from stubd.protocols.client_request import ClientRequest
 
 LONGEST_KEY_BYTES = 4 << 10
 
 
-class Precedents(Memo[bytes, "Precedent | None"]):
+class Decoded(NamedTuple):
+    envelope: Envelope
+    inputs: list[tuple[str, str, tuple[int, ...], int | slice]]  # each with its place in the data
+    extent: int  # the length that the data of an equal request has
+    form: str  # see `Request.form`
+    model: tuple[str, str]  # the name and version, if the bytes give them
+
+    @classmethod
+    def of(cls, request: ClientRequest, places: Iterable[int | slice], extent: int) -> Decoded:
+        inputs = [(*tensor[:3], at) for tensor, at in zip(request.inputs, places, strict=True)]
+        model = request.model_name, request.model_version
+        return cls(request.envelope, inputs, extent, repr(form_of(request)), model)
+
+    def fill(self, request: ClientRequest, data: Any) -> None:
+        request.envelope, request.form = self.envelope, self.form
+        request.inputs = inputs = []
+        for name, datatype, shape, place in self.inputs:
+            inputs.append((name, datatype, shape, data[place]))
+
+
+class DecodeCache(Memo[bytes, Decoded | None]):
     __slots__ = ()
 
-    def is_worth_one(self, key: bytes, request: ClientRequest) -> bool:
-        """From the second of its kind on: making one costs half as much as decoding does."""
-        if request.places is not None or request.trace is not None:
-            return False  # regions come and go, and a trace belongs to one request
+    def is_worth_keeping(self, key: bytes, request: ClientRequest) -> bool:
+        """From the second request of a kind on, because keeping one costs half a decoding."""
+        if request.places is not None:
+            return False  # regions come and go
         if not (was_seen := key in self):
             self.remember(key, None)
         return was_seen
-
-
-class Precedent:
-    __slots__ = ("_tensors", "_terms", "extent", "model")
-
-    def __init__(
-        self,
-        request: ClientRequest,
-        places: Iterable[int | slice],
-        extent: int,
-        model: tuple[str, str] = ("", ""),
-    ) -> None:
-        """A repeat's data must have the length `extent`; `places` has each input's subscript in it.
-
-        `model` is the name and version, where those are part of what was decoded.
-        """
-        self.extent, self.model = extent, model
-        pairs = zip(request.inputs, places, strict=True)
-        self._tensors = [(*tensor[:3], place) for tensor, place in pairs]
-        request.form = repr(form_of(request))  # a string keeps its hash
-        self._terms = ClientRequest(request.frontend)
-        self._terms.take_terms(request)
-
-    def repeat(self, request: ClientRequest, data: Any) -> None:
-        request.inputs = inputs = []
-        for name, datatype, shape, place in self._tensors:
-            inputs.append((name, datatype, shape, data[place]))
-        request.take_terms(self._terms)

@@ -10,18 +10,18 @@ import sys
 from collections.abc import Iterable, Mapping
 from email.utils import formatdate
 
-from stubd.base.errors import ServingError, StillLoading
-from stubd.base.settings import ApiKey
-from stubd.inference.model import Model
-from stubd.inference.request import Parameters
+from stubd.base.errors import ServingError, shutting_down
+from stubd.base.settings import ApiKey, Settings
+from stubd.inference.envelope import Parameters
+from stubd.inference.gateway import Gateway, ModelInfo
+from stubd.memory.tensor_memory import TensorMemory
 from stubd.protocols.admission import Admission
 from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
-from stubd.protocols.decode_cache import Precedents
+from stubd.protocols.decode_cache import DecodeCache
 from stubd.protocols.regions.registry import Regions
-from stubd.protocols.slicing import Slicer
+from stubd.protocols.slicing import Slicer, Steps, awaited
 from stubd.protocols.turns import Turns
-from stubd.server.services import Services
 from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60
@@ -29,21 +29,21 @@ TENSOR_ALIGNMENT = 64
 
 
 class Frontend:
-    def __init__(self, services: Services) -> None:
-        self.services = services
-        self.settings = services.settings
-        self.repository = services.repository
-        self.regions = Regions(services)
-        self.http_precedents, self.grpc_precedents = Precedents(), Precedents()
+    def __init__(self, settings: Settings, gateway: Gateway, memory: TensorMemory) -> None:
+        self.settings = settings
+        self.gateway = gateway
+        self.memory = memory
+        self.loop = asyncio.get_running_loop()
+        self.regions = Regions(settings, memory)
+        self.http_decoded, self.grpc_decoded = DecodeCache(), DecodeCache()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
         self.admission = Admission(self.settings)
-        self.turns = Turns(services.loop)
+        self.turns = Turns(self.loop)
         self.slicer = Slicer(self.turns)
         self.date_field = _date_field()
-        self.is_draining = False  # the server is stopping, but serves the clients that it has
+        self.is_closed = False  # the time for its clients to finish is over
         self.patience: float | None = None  # once it is stopping: see `Connection.wind_down`
-        self.told_to_stop = asyncio.Event()
-        self.budget = services.budget
+        self.budget = gateway.budget
         self._inflating = asyncio.Semaphore(2)
         # Every read is copied out or parsed before the next, so one buffer serves all sockets.
         self.read_buffer = memoryview(bytearray(256 << 10))
@@ -57,17 +57,26 @@ class Frontend:
             self.admission.make_room()
 
     def begin_drain(self, patience: float) -> None:
-        self.is_draining, self.patience = True, patience
-        self.told_to_stop.set()
+        self.patience = patience
         self.turns.for_each(self.admission.admitted, lambda each: each.wind_down(patience))
 
-    def model_to_run(self, name: str, version: str) -> Model:
-        if self.repository.stopping and not self.is_draining:
+    def model_to_run(self, name: str, version: str) -> ModelInfo | None:
+        """Describes the model of a client's request, or raises why the request cannot run.
+
+        None means that the model is still loading. The gateway holds a request until it has.
+        """
+        if self.is_closed:
             raise shutting_down()
         # Small requests and answers are counted unchecked. This is where they meet the limit.
         if self.budget.used > self.budget.limit:
             self.budget.check_room(0)
-        return self.repository.find(name, version)
+        return self.gateway.describe(name, version)
+
+    def loaded_model(self, name: str, version: str) -> Steps[ModelInfo]:
+        """As `model_to_run`, for a request that cannot be read without the model's signature."""
+        if model := self.model_to_run(name, version):
+            return model
+        return (yield from awaited(self.gateway.control("wait_for_model", name, version)))  # type: ignore[no-any-return]
 
     async def inflate(
         self, body: bytes | memoryview, encoding: bytes, limit: int, declared: Declared
@@ -81,9 +90,12 @@ class Frontend:
     def most_elements(self, model_name: str, version: str) -> int:
         """In any request that the model would accept: a compressed one may declare no more."""
         try:
-            signature = self.repository.find(model_name, version).signature
-        except ServingError as error:
-            return sys.maxsize if isinstance(error, StillLoading) else 0
+            model = self.gateway.describe(model_name, version)
+        except ServingError:
+            return 0
+        if model is None:
+            return sys.maxsize
+        signature = model.signature
         total = sys.maxsize if signature.is_open else 0
         for spec in signature.inputs.values():
             shape = (signature.max_rows, *spec.shape[1:]) if signature.max_rows else spec.shape
@@ -97,13 +109,9 @@ class Frontend:
         """
         padding = -first_tensor % TENSOR_ALIGNMENT
         try:
-            return self.services.memory.allocator.allocate(padding + size).data[padding:]
+            return self.memory.allocator.allocate(padding + size).data[padding:]
         except MemoryError as error:
             raise ServingError(str(error), Code.OVERLOADED) from None
-
-
-def shutting_down() -> ServingError:
-    return ServingError("the server is shutting down", Code.UNAVAILABLE)
 
 
 def _date_field() -> bytes:

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, shutting_down
 from stubd.base.log import log
 from stubd.base.tasks import spawn
 from stubd.protocols import sockets
 from stubd.protocols.connection import Connection
-from stubd.protocols.frontend import Frontend, shutting_down
+from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
 from stubd.protocols.http.connection import HttpConnection, Router
@@ -50,7 +50,7 @@ class Listeners:
         self.urls: dict[str, str] = {}  # by protocol
         self._frontend = frontend
         self._settings = settings = frontend.settings
-        self._loop = frontend.services.loop
+        self._loop = frontend.loop
         self._router = Router(routes.find_api_route)
         self._ports: list[_Port] = []
         self._shares_http = settings.allow_http and settings.reuse_http_port
@@ -166,7 +166,7 @@ class Listeners:
             # A second Ctrl-C sets the timeout to 0.
             return await self._wait_for_clients(lambda: began + self._settings.exit_timeout_secs)
         finally:
-            frontend.is_draining = False
+            frontend.is_closed = True
 
     async def close(self) -> None:
         """Tells the clients that are left, and gives them a moment to read it."""

@@ -25,7 +25,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.protocols.turns import Turns
 from stubd_shm.codes import Code
@@ -169,15 +169,3 @@ def while_wanted(steps: Steps[_Result], is_wanted: Callable[[], bool]) -> Steps[
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     raise ServingError("Request was cancelled", Code.CANCELLED)
-
-
-def when_loaded(attempt: Callable[[], _Result], cost: int = 0) -> Steps[_Result]:
-    """Tries again for as long as the attempt raises `StillLoading`."""
-    while True:
-        if cost > LIGHT_COST:
-            yield cost
-        try:
-            return attempt()
-        except StillLoading as loading:
-            loaded = loading.wait()
-        yield from awaited(loaded)

@@ -69,7 +69,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
-        loop = self._frontend.services.loop
+        loop = self._frontend.loop
         self._handshake_timer = loop.call_later(STALLED_REQUEST_SECONDS, self.abort)
         self._connection.connection_made(self)
 
@@ -117,7 +117,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         if self._is_reading_paused:
             self._is_reading_paused = False
             self._socket.resume_reading()
-            self._frontend.services.loop.call_soon(self._receive)
+            self._frontend.loop.call_soon(self._receive)
 
     def write(self, data: Bytes) -> None:
         if self._is_clear and 0 < len(data) <= _RECORD_BYTES:  # it need not be queued

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import difflib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.config.layout import list_models
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
 from stubd.repository.entry import Entry
+from stubd.repository.factory import ModelFactory
 from stubd.repository.index import index_rows
+from stubd.stubs.supervisor import Supervisor
 from stubd_shm.codes import Code
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
+
+class StillLoading(Exception):
+    """The model that was asked for is being loaded. Look for it again once `loaded` is done."""
+
+    def __init__(self, loaded: asyncio.Future[Any]) -> None:
+        super().__init__()
+        self.loaded = loaded
 
 
 class Catalog:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._settings = services.settings
+    def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
+        self._factory = ModelFactory(supervisor, add_layers, self.publish)
+        self._settings = supervisor.settings
         self._entries: dict[str, list[Entry]] = {}  # by name; several only with namespacing
         self._serving: dict[tuple[str, str], Model] = {}  # by name and version, where unambiguous
         self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name, during the start
@@ -47,7 +54,7 @@ class Catalog:
         entries = [entry for entry in self._entries.get(name, ()) if entry.models]
         entries = [entry for entry in entries if entry.namespace == namespace] or entries
         if not entries and name in self._first_loads:
-            raise StillLoading(name, self._first_loads[name])
+            raise StillLoading(self._first_loads[name])
         if not entries:
             raise self._unknown(name)
         if len(entries) > 1:
@@ -64,16 +71,23 @@ class Catalog:
             )
         return models[int(version) if version else max(models)]
 
+    async def find_when_loaded(self, name: str, version: str = "", namespace: str = "") -> Model:
+        while True:
+            try:
+                return self.find(name, version, namespace)
+            except StillLoading as loading:
+                await asyncio.wait([loading.loaded])
+
     def versions_of(self, model: Model) -> list[Model]:
         entry = next(
             each for each in self._entries[model.name] if each.namespace == model.namespace
         )
         return list(entry.models.values())
 
-    async def is_model_ready(self, name: str, version: str = "") -> bool:
+    async def is_model_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
         try:
-            return not self.stopping and await self.find(name, version).is_ready()
-        except ServingError:
+            return not self.stopping and await self.find(name, version, namespace).is_ready()
+        except (ServingError, StillLoading):
             return False
 
     async def is_ready(self) -> bool:
@@ -99,11 +113,11 @@ class Catalog:
                     self._serving[name, ""] = self._serving[name, model.version_text] = model
         ensembles = [model for model in self.models() if isinstance(model, Ensemble)]
         for _ in ensembles:  # a change takes a round to pass each level of nesting
-            before = [ensemble.revision for ensemble in ensembles]
+            before = [ensemble.info.revision for ensemble in ensembles]
             for ensemble in ensembles:
                 with suppress(ServingError):  # it remembers why, and is not ready
                     ensemble.link()
-            if before == [ensemble.revision for ensemble in ensembles]:
+            if before == [ensemble.info.revision for ensemble in ensembles]:
                 break
 
     def _scan(self) -> None:
@@ -123,9 +137,7 @@ class Catalog:
                 self._entries[entry.name].remove(entry)
         self._entries = {name: entries for name, entries in self._entries.items() if entries}
         for (name, namespace), folder in found.items():
-            self._entries.setdefault(name, []).append(
-                Entry(self._services, name, namespace, folder)
-            )
+            self._entries.setdefault(name, []).append(Entry(self._factory, name, namespace, folder))
 
     def _list_models(self, repository: Path) -> dict[str, Path]:
         return list_models(repository)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
@@ -14,26 +12,23 @@ from stubd.base.log import log
 from stubd.base.schemas import ModelConfig, config_pb
 from stubd.base.tasks import all_or_nothing, spawn
 from stubd.config.as_json import config_from_json
-from stubd.config.backends import find_code, infer_backend
-from stubd.config.checks import check_config, check_name
-from stubd.config.defaults import fill_defaults
+from stubd.config.backends import effective_config
+from stubd.config.checks import check_name
 from stubd.config.fingerprint import Fingerprint, fingerprint, without_configs
 from stubd.config.layout import select_versions
 from stubd.config.overrides import Override, Upload, check_interpreter
 from stubd.config.reading import read_config
-from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
 from stubd.instances.stub_model import StubModel
+from stubd.repository.factory import LoadSteps, ModelFactory
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
-LoadSteps = Callable[[Ensemble], Awaitable[None]]
 UNLOADED = "unloaded"
 
 
 class Entry:
-    def __init__(self, services: Services, name: str, namespace: str, folder: Path | None) -> None:
+    def __init__(
+        self, factory: ModelFactory, name: str, namespace: str, folder: Path | None
+    ) -> None:
         self.name = name
         self.namespace = namespace
         self.folder = folder  # None for a model that was only ever uploaded
@@ -50,13 +45,16 @@ class Entry:
         self.steps: list[Entry] = []  # of an ensemble
         self.lacks_steps = False  # its last load failed because of them
         self.lock = asyncio.Lock()
-        self._services = services
+        self._factory = factory
+        self._settings = factory.supervisor.settings
         self._loaded_from: tuple[Path, Fingerprint, ModelConfig] | None = None
         self._uploads: dict[Model, Upload] = {}
 
-    async def load(self, override: Override, load_steps: LoadSteps) -> None:
+    async def load(
+        self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps
+    ) -> None:
         """Until the new models are all ready, and if they never are, the old ones serve."""
-        settings = self._services.settings
+        settings = self._settings
         upload = Upload(self.name, override, settings) if override.files else None
         folder = upload.folder if upload else self.folder
         if folder is None:
@@ -65,13 +63,10 @@ class Entry:
         serving_steps = self.steps = self.steps if self.models else []
         versions: dict[int, Path] = {}
         try:
-            await self._services.mirrors.fetch(folder)
+            await fetch(folder)
             self.files = files = await asyncio.to_thread(fingerprint, folder)
             written = self._read_config(folder, override)
-            infer_backend(written, folder)
-            config = config_pb.ModelConfig()
-            config.CopyFrom(written)
-            fill_defaults(config, self.name, self._services.gpu_count)
+            config = effective_config(written, folder, self._factory.supervisor.gpu_count)
             versions = select_versions(folder, config)
             if self._differs_only_in_instances(folder, files, config, override):
                 for model in self.models.values():
@@ -79,10 +74,12 @@ class Entry:
                     await model.rescale(written.instance_group)
             else:
                 models = {
-                    version: self._make(folder, version, version_folder, config)
+                    version: self._factory.make(
+                        folder, self.namespace, version, version_folder, config
+                    )
                     for version, version_folder in versions.items()
                 }
-                await self._start(list(models.values()), written, load_steps)
+                await self._start(list(models.values()), config, load_steps)
                 self._uploads.update((model, upload) for model in models.values() if upload)
                 self._replace(models)
             self._loaded_from, self.error = (folder, files, config), None
@@ -117,7 +114,7 @@ class Entry:
             await asyncio.wait(self.leaving.values())
 
     def _read_config(self, folder: Path, override: Override) -> ModelConfig:
-        settings = self._services.settings
+        settings = self._settings
         if override.config:
             written = config_from_json(override.config)
             if written.parameters:
@@ -149,34 +146,15 @@ class Entry:
             for model in self.models.values()
         )
 
-    def _make(self, folder: Path, version: int, version_folder: Path, config: ModelConfig) -> Model:
-        services = self._services
-        model: Model
-        if config.HasField("ensemble_scheduling"):
-            check_config(config, folder, services.settings.model_config_name)
-            model = Ensemble(services, self.name, version, folder, config)
-        else:
-            code = find_code(config, version_folder, services.settings)
-            model = StubModel(services, self.name, version, folder, version_folder, code)
-        model.namespace = self.namespace
-        return model
-
-    async def _start(
-        self, models: list[Model], written: ModelConfig, load_steps: LoadSteps
-    ) -> None:
+    async def _start(self, models: list[Model], config: ModelConfig, load_steps: LoadSteps) -> None:
         self.arriving = models
         started: list[Model] = []
         first_import = asyncio.Lock()  # the versions share the model's folder
 
         async def start(model: Model) -> None:
-            began = time.monotonic()
-            if isinstance(model, Ensemble):
-                await load_steps(model)
-            elif isinstance(model, StubModel):
-                await model.load(written, first_import)
+            await self._factory.start(model, config, first_import, load_steps)
             started.append(model)
-            model.load_seconds = time.monotonic() - began
-            self._services.equip(model)
+            self._factory.add_layers(model)
 
         try:
             await all_or_nothing(*map(start, models))
@@ -190,8 +168,7 @@ class Entry:
             self.reasons[version] = UNLOADED
             if new := models.get(version):
                 new.statistics = old.statistics
-                if isinstance(new, StubModel) and isinstance(old, StubModel):
-                    new.predecessors = [*old.predecessors, old]
+                new.predecessors = [*old.predecessors, old]
                 new.inherited_sequences |= _sequences_of(old)
             self.leaving[old] = spawn(self._drain_and_stop(old, is_replaced=bool(models)))
         if previous and models:
@@ -210,12 +187,11 @@ class Entry:
         await model.progress.until(
             lambda: not (is_replaced and self.models and (model.in_flight or model.sequence_ids()))
         )
-        await model.drain(self._services.settings.exit_timeout_secs)
+        await model.drain(self._settings.exit_timeout_secs)
         for other in *self.models.values(), *self.leaving:
             owners = other.inherited_sequences.items()
             other.inherited_sequences = {key: each for key, each in owners if each is not model}
-            if isinstance(other, StubModel):
-                other.predecessors = [each for each in other.predecessors if each is not model]
+            other.predecessors = [each for each in other.predecessors if each is not model]
         await model.stop()
         del self.leaving[model]
         upload = self._uploads.pop(model, None)

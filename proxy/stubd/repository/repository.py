@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, shutting_down
 from stubd.base.log import log
 from stubd.base.tasks import all_or_nothing, spawn
 from stubd.config.fingerprint import fingerprint
 from stubd.config.overrides import Override, check_model_name
 from stubd.ensembles.model import Ensemble
-from stubd.instances.stub_model import StubModel
+from stubd.inference.model import Model
 from stubd.repository.catalog import Catalog
+from stubd.repository.cloud.mirrors import Mirrors
 from stubd.repository.entry import Entry
-from stubd.stubs.stub import Stub
+from stubd.stubs.supervisor import Supervisor
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    from stubd.server.services import Services
 
 
 class Repository(Catalog):
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
+    def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
+        super().__init__(supervisor, add_layers)
+        self._mirrors = Mirrors(self._settings)
+        self._loop = asyncio.get_running_loop()
         self._loaders = asyncio.Semaphore(self._settings.model_load_thread_count)
         self._polled: dict[Entry, asyncio.Task[bool]] = {}  # the loads that polls have begun
         self._poller: asyncio.Task[None] | None = None
@@ -36,12 +36,12 @@ class Repository(Catalog):
 
     async def start(self) -> bool:
         """Loads what should be loaded from the start, and says whether all of it was."""
-        await self._services.mirrors.refresh()
+        await self._mirrors.refresh()
         self._scan()
         settings, names = self._settings, list(self._entries)
         if settings.model_control_mode == "explicit" and "*" not in settings.load_model:
             names = list(dict.fromkeys(settings.load_model))
-        self._first_loads = {name: self._services.loop.create_future() for name in names}
+        self._first_loads = {name: self._loop.create_future() for name in names}
         outcomes = await asyncio.gather(*map(self._load_first, names))
         self.started = True
         if settings.watch:
@@ -59,11 +59,11 @@ class Repository(Catalog):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         # Models call each other, so none may go until all are idle at once.
-        loop = self._services.loop
+        loop = self._loop
         deadline = loop.time() + self._settings.exit_timeout_secs
         while loop.time() < deadline and (busy := [m for m in self.all_models() if m.in_flight]):
             await busy[0].drain(deadline - loop.time())
-        error = ServingError("the server is shutting down", Code.UNAVAILABLE)
+        error = shutting_down()
         for model in self.all_models():
             model.abort(error)
         for entry in self.entries:
@@ -71,35 +71,30 @@ class Repository(Catalog):
         self.publish()
         await asyncio.gather(*(entry.wait_until_stopped() for entry in self.entries))
 
+    def close(self) -> None:
+        self._mirrors.close()
+
     # Calls that a warm-up makes.
 
-    def after_load(self, name: str, then: Callable[[], object]) -> bool:
-        """Calls `then` when the model's load has ended. Returns False if none is under way.
+    def load_under_way(self, name: str) -> asyncio.Future[Any] | None:
+        """For a caller that is itself being loaded, and will wait for this model.
 
-        The caller is a load too, and holds a place that the other may need. So it lends that.
+        The caller holds one of the places for loads, which this model may need. So it lends that.
         """
         loads = (task for task, entry in self._loads.items() if entry.name == name)
         load = self._first_loads.get(name) or next(loads, None) or self._polled_load(name)
         if load is None or load.done():
-            return False
-
-        def take_back(_load: object) -> None:
-            spawn(self._loaders.acquire())
-            then()
-
+            return None
         self._loaders.release()
-        load.add_done_callback(take_back)
-        return True
+        load.add_done_callback(lambda _: spawn(self._loaders.acquire()))
+        return load
 
-    def loading_stubs(self, name: str) -> Iterator[Stub]:
-        """The stubs that must become ready before this model is loaded, its steps' included."""
-        entries, seen = list(self._entries.get(name, ())), set()
-        while entries:
-            if (entry := entries.pop()) not in seen:
-                seen.add(entry)
-                entries += entry.steps
-                for model in entry.arriving:
-                    yield from model.stubs if isinstance(model, StubModel) else ()
+    def is_stuck_loading(self, name: str, stuck: Container[Any]) -> bool:
+        """Whether the load of this model, or of one of its steps, waits for a `stuck` stub."""
+        entries = list(self._entries.get(name, ()))
+        for entry in entries:  # which grows
+            entries += [step for step in entry.steps if step not in entries]
+        return any(model.is_stuck_loading(stuck) for entry in entries for model in entry.arriving)
 
     def _polled_load(self, name: str) -> asyncio.Future[bool] | None:
         return next((load for entry, load in self._polled.items() if entry.name == name), None)
@@ -109,10 +104,10 @@ class Repository(Catalog):
     async def load(self, name: str, override: Override) -> None:
         self._require_explicit_mode()
         check_model_name(name)
-        await self._services.mirrors.refresh()
+        await self._mirrors.refresh()
         self._scan()
         if override.files and name not in self._entries:
-            self._entries[name] = [Entry(self._services, name, "", None)]
+            self._entries[name] = [Entry(self._factory, name, "", None)]
         for entry in self._loadable(name, uploaded=bool(override.files)):
             await self._load(entry, override, requested=True)
 
@@ -124,7 +119,7 @@ class Repository(Catalog):
 
     async def poll(self) -> None:
         """Loads what is new or changed, and unloads what is gone."""
-        await self._services.mirrors.refresh(fetch_all=True)
+        await self._mirrors.refresh(fetch_all=True)
         self._scan()
         changed = []
         for entry in self.entries:
@@ -188,18 +183,20 @@ class Repository(Catalog):
     ) -> None:
         """The load goes on if its caller goes away; only the server's stop cancels it."""
         if self.stopping:
-            raise ServingError("the server is shutting down", Code.UNAVAILABLE)
+            raise shutting_down()
 
         async def load() -> None:
             async with entry.lock:
                 entry.was_requested |= requested
                 if if_changed and entry.models and entry.folder is not None:
-                    await self._services.mirrors.fetch(entry.folder)
+                    await self._mirrors.fetch(entry.folder)
                     files = await asyncio.to_thread(fingerprint, entry.folder)
                     if entry.is_overridden or (files == entry.files and not entry.lacks_steps):
                         return
                 try:
-                    await entry.load(override, partial(self._load_steps, entry))
+                    await entry.load(
+                        override, self._mirrors.fetch, partial(self._load_steps, entry)
+                    )
                 except ServingError as error:
                     kept = "; what was loaded before goes on serving" if entry.models else ""
                     log.error(f"failed to load '{entry.name}'{kept}: {error.message}")
@@ -208,7 +205,7 @@ class Repository(Catalog):
                 self.publish()
                 log.info(f"loaded '{entry.name}' version {', '.join(map(str, entry.models))}")
 
-        task = self._services.loop.create_task(load())
+        task = self._loop.create_task(load())
         self._loads[task] = entry
         task.add_done_callback(self._loads.pop)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is logged

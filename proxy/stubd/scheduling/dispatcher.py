@@ -2,60 +2,54 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import Rejection, ServingError
 from stubd.base.faults import as_serving_error
+from stubd.base.settings import Settings
 from stubd.base.tasks import once_a_turn
 from stubd.config.placement import Placement
+from stubd.inference.model import Model
 from stubd.inference.request import Request, fail_all
 from stubd.inference.statistics import Times
 from stubd.scheduling.alarm import Alarm
 from stubd.scheduling.batch_inputs import batch_inputs
 from stubd.scheduling.batcher import Alone, Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
-from stubd.scheduling.limiter import Claim
+from stubd.scheduling.limiter import Claim, RateLimiter
 from stubd.scheduling.ordering import Ordering
 from stubd.scheduling.quarantine import Quarantine
 from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence import SequenceBatcher
+from stubd.scheduling.worker import Seat, Worker
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    from stubd.inference.model import Model
-    from stubd.stubs.stub import Stub
 
 _MOST_TURNS_TO_GATHER = 4
 # A seat that has streams is kept for a suspect at most this long, since a stream may never end.
 _LONGEST_RESERVATION_NS = 5 * 10**9
 
 
-class Seat:
-    """One stub's place at the dispatcher, from when it is ready until it has retired or died."""
-
-    __slots__ = ("claim", "is_open", "is_paused", "number", "stub")
-
-    def __init__(self, number: int, stub: Stub, claim: Claim | None) -> None:
-        self.number = number
-        self.stub = stub
-        self.claim = claim
-        self.is_open = True  # a closed seat gets only the sequences that it already holds
-        self.is_paused = False  # it gets nothing from the batcher
-
-
 class Dispatcher:
-    def __init__(self, model: Model, expects_stub: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        limiter: RateLimiter,
+        expects_stub: Callable[[], bool],
+    ) -> None:
         """`expects_stub` says whether another stub is on its way to a seat."""
         self._expects_stub = expects_stub
-        config, services = model.config, model.services
+        config = model.config
         self._model = model
         # Dispatches once all that has arrived in this turn of the loop is queued.
-        self.wake = once_a_turn(services.loop, self._gather)
-        self._limiter = services.limiter
-        self._most_waiting = services.settings.max_queued_requests
+        self.wake = once_a_turn(asyncio.get_running_loop(), self._gather)
+        self._limiter = limiter
+        self._most_waiting = settings.max_queued_requests
+        self._obeys_limiter = settings.rate_limit != "off"
         self._seats: deque[Seat] = deque()  # whose turn is next comes first
         self._seats_made = 0
         self._alarm = Alarm(self.wake)
@@ -69,14 +63,14 @@ class Dispatcher:
         self._has_sequences = config.HasField("sequence_batching")
         self.batcher: Batcher
         if self._has_sequences:
-            settings = config.sequence_batching.oldest
+            policy = config.sequence_batching.oldest
             self.batcher = SequenceBatcher(config, model.folder, self._tell_abandoned, self.wake)
         else:
-            settings = config.dynamic_batching
+            policy = config.dynamic_batching
             batches = config.HasField("dynamic_batching")
-            self.batcher = DynamicBatcher(config, settings if batches else None)
-        self._ordering = Ordering() if settings.preserve_ordering else None
-        self._prepares = self._has_batch_inputs or settings.preserve_ordering
+            self.batcher = DynamicBatcher(config, policy if batches else None)
+        self._ordering = Ordering() if policy.preserve_ordering else None
+        self._prepares = self._has_batch_inputs or policy.preserve_ordering
         self._has_timers = self._has_sequences or config.HasField("dynamic_batching")
         self._full_batch: int = config.max_batch_size if self._has_timers else 0
         self._gathered = self._turns = 0
@@ -169,7 +163,7 @@ class Dispatcher:
         """Registers what an instance needs of the rate limiter. Raises if it can never have it."""
         self._alarm.open()  # now, since later there may be no descriptor to spare
         claim = Claim(placement, self.wake)
-        if self._model.services.settings.rate_limit == "off" or not claim.needs:
+        if not self._obeys_limiter or not claim.needs:
             return None
         self._limiter.register(claim)
         self._is_limited = True
@@ -179,13 +173,13 @@ class Dispatcher:
         if claim is not None:
             self._limiter.unregister(claim)
 
-    def add_seat(self, placement: Placement, stub: Stub) -> None:
+    def add_seat(self, placement: Placement, stub: Worker) -> Seat:
         seat = Seat(self._seats_made, stub, self.reserve(placement))
         self._seats_made += 1
         self._seats.append(seat)
-        stub.take_seat(self, seat)
         self.set_open(seat, True)
         self._quarantine.postpone(monotonic_ns())
+        return seat
 
     def set_open(self, seat: Seat, is_open: bool) -> None:
         seat.is_open = is_open

@@ -16,12 +16,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from stubd.base.errors import ModelError
+from stubd.base.errors import ModelError, StubDied
 from stubd.base.schemas import Message, config_pb
 from stubd.inference.request import Request, Response
 from stubd.memory.device_data import DeviceData, first_bytes
 from stubd.scheduling.queue import RequestQueue
-from stubd.stubs.crashes import StubDied
 from stubd_shm.messages import INLINE_BYTES
 
 _MOST_SUSPECTS = 16_384  # fingerprints
@@ -41,7 +40,7 @@ def fingerprints(request: Request) -> tuple[int, ...]:
     """
     if not request.fingerprints:
         inputs = hash(frozenset((*tensor[:3], _checksum(tensor[3])) for tensor in request.inputs))
-        parameters = list((request.parameters or {}).items())[:_MOST_PARAMETERS]
+        parameters = list((request.envelope.parameters or {}).items())[:_MOST_PARAMETERS]
         request.fingerprints = inputs, *(hash((inputs, each)) for each in parameters)
     return request.fingerprints
 

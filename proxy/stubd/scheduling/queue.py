@@ -33,8 +33,8 @@ class _Level:
     def timeout_ns(self, request: Request) -> int:
         """A request may shorten the level's timeout, never lengthen it."""
         timeout_us = self.timeout_us
-        if self.may_override and request.timeout_us:
-            timeout_us = min(request.timeout_us, timeout_us or request.timeout_us)
+        if self.may_override and request.envelope.timeout_us:
+            timeout_us = min(request.envelope.timeout_us, timeout_us or request.envelope.timeout_us)
         return timeout_us * 1000
 
 
@@ -57,7 +57,7 @@ class RequestQueue:
             raise Rejection(f"Exceeds maximum queue size of {level.limit}", Code.UNAVAILABLE)
         level.punctual[request.key] = request
         self.size += 1
-        if level.timeout_us or request.timeout_us:
+        if level.timeout_us or request.envelope.timeout_us:
             self._set_deadline(level, request)
 
     def add_first(self, request: Request) -> None:
@@ -72,15 +72,15 @@ class RequestQueue:
             self._set_deadline(level, request)
 
     def remove(self, request: Request) -> bool:
-        level = self._levels.get(request.priority)
+        level = self._levels.get(request.level)
         if level is None or not (
             level.punctual.pop(request.key, None) or level.delayed.pop(request.key, None)
         ):
             return False
         self.size -= 1
-        if request.priority != self._default and not level.punctual and not level.delayed:
-            del self._levels[request.priority]  # there may be 2**64 levels
-            del self._order[bisect_left(self._order, (request.priority,))]
+        if request.level != self._default and not level.punctual and not level.delayed:
+            del self._levels[request.level]  # there may be 2**64 levels
+            del self._order[bisect_left(self._order, (request.level,))]
         return True
 
     def pop_first(self) -> Request:
@@ -133,9 +133,10 @@ class RequestQueue:
 
     def _level_for(self, request: Request) -> _Level:
         """A request with no priority that the model has is given the default."""
-        if 0 < request.priority <= self._lowest:
-            return self._level(request.priority)
-        request.priority = self._default
+        if self._lowest and 0 < request.envelope.priority <= self._lowest:
+            request.level = request.envelope.priority
+            return self._level(request.level)
+        request.level = self._default
         return self._usual
 
     def _level(self, priority: int) -> _Level:
@@ -150,7 +151,7 @@ class RequestQueue:
         if timeout_ns := level.timeout_ns(request):
             if len(self._deadlines) > 2 * self.size + 64:
                 self._forget_stale_deadlines()
-            deadline = request.received_ns + timeout_ns, request.key, request.priority
+            deadline = request.received_ns + timeout_ns, request.key, request.level
             heapq.heappush(self._deadlines, deadline)
 
     def _forget_stale_deadlines(self) -> None:

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from stubd.base.errors import ModelError, ServingError
 from stubd.base.schemas import ModelConfig, config_pb
-from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request, Response, Tensor
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START
+from stubd.inference.request import Request, Response, Tensor
 from stubd.inference.tensors import detached
 from stubd.scheduling.batcher import Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
@@ -98,12 +99,12 @@ class SequenceBatcher(Batcher):
         initial, controls_of = self._initial_states, self._controls.of
         for request in batch:
             request.extra_inputs = controls = controls_of(request)
-            if sequence := self._sequences.get(request.correlation_id):
+            if sequence := self._sequences.get(request.envelope.correlation_id):
                 sequence.running = sequence.queue.popleft()
                 sequence.owed = 2 if initial else 1
                 self.size -= 1
             if initial:
-                if sequence and request.flags & SEQUENCE_START:
+                if sequence and request.envelope.flags & SEQUENCE_START:
                     sequence.state = dict(initial)
                 request.extra_inputs = [
                     *controls,
@@ -121,10 +122,11 @@ class SequenceBatcher(Batcher):
     def finish(self, batch: Sequence[Request], again: Collection[int], now_ns: int) -> list[Ending]:
         self._now_ns = now_ns
         for request in batch:
-            if request.correlation_id and (sequence := self._running(request)):
+            if request.envelope.correlation_id and (sequence := self._running(request)):
                 sequence.begun = True
                 if request.key in again and self._iterative:
-                    request.flags &= ~SEQUENCE_START
+                    flags = request.envelope.flags & ~SEQUENCE_START
+                    request.envelope = request.envelope._replace(flags=flags)
                     self._run_again(sequence, request)
                 else:
                     self._settle(sequence)
@@ -133,7 +135,7 @@ class SequenceBatcher(Batcher):
         return super().finish(batch, again, now_ns) if again and not self._iterative else []
 
     def withdraw(self, request: Request) -> list[Ending]:
-        sequence = self._sequences.get(request.correlation_id)
+        sequence = self._sequences.get(request.envelope.correlation_id)
         if sequence is None or request not in sequence.queue:
             return []  # it has reached the model, so the sequence has no gap
         return self._cut_short(sequence, _CANCELLED, Code.CANCELLED)
@@ -198,19 +200,21 @@ class SequenceBatcher(Batcher):
         return [sequence.id for sequence in self._seats[seat].sequences.values()]
 
     def seat_of(self, request: Request) -> int | None:
-        sequence = self._sequences.get(request.correlation_id)
+        sequence = self._sequences.get(request.envelope.correlation_id)
         return sequence.seat.number if sequence and sequence.seat else None
 
     def _make_iterative(self, request: Request) -> None:
-        if not request.correlation_id:
+        if not request.envelope.correlation_id:
             # Far above the ids that clients count up to, and within every CORRID type's reach.
-            request.correlation_id = (1 << 30) + request.key % (1 << 30)
-            request.flags = SEQUENCE_START
+            made_up = (1 << 30) + request.key % (1 << 30)
+            request.envelope = request.envelope._replace(
+                correlation_id=made_up, flags=SEQUENCE_START
+            )
         request.keeps_inputs = True  # each round gets them as they came
 
     def _enqueue(self, request: Request) -> None:
         sequence = self._sequence_for(request)
-        sequence.is_open = not request.flags & SEQUENCE_END
+        sequence.is_open = not request.envelope.flags & SEQUENCE_END
         sequence.queue.append(request)
         self.size += 1
         self._idle_since.pop(sequence.id, None)
@@ -224,13 +228,13 @@ class SequenceBatcher(Batcher):
 
     def _set_deadline(self, request: Request) -> None:
         """As on Triton, a timeout runs only in the backlog: later it would leave a gap."""
-        if not request.timeout_us:
+        if not request.envelope.timeout_us:
             return
         if len(self._deadlines) > 2 * self.size + 64:
             keys = {each.key for sequence in self._backlog.values() for each in sequence.queue}
             self._deadlines = sorted({each for each in self._deadlines if each[1] in keys})
-        due_ns = request.received_ns + request.timeout_us * 1000
-        heapq.heappush(self._deadlines, (due_ns, request.key, request.correlation_id))
+        due_ns = request.received_ns + request.envelope.timeout_us * 1000
+        heapq.heappush(self._deadlines, (due_ns, request.key, request.envelope.correlation_id))
 
     def _expire_in_backlog(self, key: int, correlation_id: int | str) -> None:
         sequence = self._backlog.get(correlation_id)
@@ -240,7 +244,7 @@ class SequenceBatcher(Batcher):
             self._endings += [(request, timed_out()) for request, _ in endings]
 
     def _sequence_for(self, request: Request) -> _Sequence:
-        model, correlation_id = self._name, request.correlation_id
+        model, correlation_id = self._name, request.envelope.correlation_id
         if request.rows != 1:
             raise ServingError(
                 f"inference request to model '{model}' must specify batch-size 1 due to "
@@ -254,7 +258,7 @@ class SequenceBatcher(Batcher):
         if self._controls.id_inputs:
             self._controls.check(correlation_id)
         sequence = self._sequences.get(correlation_id)
-        if request.flags & SEQUENCE_START:
+        if request.envelope.flags & SEQUENCE_START:
             self._why_ended.pop(correlation_id, None)
             return sequence or self._sequences.setdefault(correlation_id, _Sequence(correlation_id))
         if sequence is None or not sequence.is_open:
@@ -267,9 +271,9 @@ class SequenceBatcher(Batcher):
         return sequence
 
     def _expect_state(self, request: Request) -> None:
-        hidden = self._initial_states.keys() - (request.outputs or self._declared_outputs)
-        if request.outputs:
-            request.outputs = [*request.outputs, *hidden]
+        hidden = self._initial_states.keys() - (request.envelope.outputs or self._declared_outputs)
+        if outputs := request.envelope.outputs:
+            request.envelope = request.envelope._replace(outputs=(*outputs, *hidden))
         if taken := request.device_outputs:  # state is kept on the host
             names = self._declared_outputs if taken is True else taken
             request.device_outputs = [name for name in names if name not in self._initial_states]
@@ -297,7 +301,7 @@ class SequenceBatcher(Batcher):
         onward(request, response)
 
     def _running(self, request: Request) -> _Sequence | None:
-        sequence = self._sequences.get(request.correlation_id)
+        sequence = self._sequences.get(request.envelope.correlation_id)
         return sequence if sequence and sequence.running is request else None
 
     def _run_again(self, sequence: _Sequence, request: Request) -> None:
@@ -312,8 +316,8 @@ class SequenceBatcher(Batcher):
 
     def _turn_away(self, request: Request) -> None:
         """Fails a request that comes back from a stub to find its sequence gone."""
-        if request.correlation_id and not request.ended:
-            error = self._ended(request.correlation_id, _CANCELLED, Code.CANCELLED)
+        if request.envelope.correlation_id and not request.ended:
+            error = self._ended(request.envelope.correlation_id, _CANCELLED, Code.CANCELLED)
             self._endings.append((request, error))
 
     def _ended(self, correlation_id: int | str, reason: str, code: Code) -> ServingError:
@@ -325,7 +329,7 @@ class SequenceBatcher(Batcher):
         sequence.owed -= 1
         if sequence.owed or sequence.running is None or sequence.seat is None:
             return
-        if sequence.running.flags & SEQUENCE_END or self._iterative:
+        if sequence.running.envelope.flags & SEQUENCE_END or self._iterative:
             sequence.begun = False
         sequence.running = None
         if sequence.begun and sequence.queue:
@@ -360,7 +364,7 @@ class SequenceBatcher(Batcher):
         endings: list[Ending] = []
         for index, request in enumerate(queue):
             if index > last_gap and (
-                sequence.id in self._sequences or request.flags & SEQUENCE_START
+                sequence.id in self._sequences or request.envelope.flags & SEQUENCE_START
             ):
                 self._enqueue(request)
             elif not request.ended:
@@ -399,7 +403,9 @@ class SequenceBatcher(Batcher):
 
     def _new_lane(self) -> Batcher:
         if not self._settings.HasField("oldest"):
-            return SlotBatcher(self._config, lambda each: self._sequences[each.correlation_id].slot)
+            return SlotBatcher(
+                self._config, lambda each: self._sequences[each.envelope.correlation_id].slot
+            )
         oldest = self._settings.oldest
         settings = config_pb.ModelDynamicBatching(
             preferred_batch_size=oldest.preferred_batch_size,

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import Message, ModelConfig, config_pb
-from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request, Tensor
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START
+from stubd.inference.request import Request, Tensor
 from stubd.inference.signature import shape_text
 from stubd.inference.tensors import from_values, zeros
 from stubd_shm.datatypes import BY_NUMBER
@@ -49,8 +50,8 @@ class Controls:
 
     def of(self, request: Request) -> list[Tensor]:
         """A request with no id is a filler. Requests may share the list."""
-        key = request.correlation_id
-        switches = self._by_bits[request.flags & _FLAGS | (_READY if key else 0)]
+        key = request.envelope.correlation_id
+        switches = self._by_bits[request.envelope.flags & _FLAGS | (_READY if key else 0)]
         if not self.id_inputs:
             return switches
         return switches + [

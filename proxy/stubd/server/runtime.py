@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import resource
 
+from stubd.base.errors import shutting_down
 from stubd.base.settings import Settings
-from stubd.instances.stub_model import StubModel
-from stubd.protocols.frontend import Frontend, shutting_down
+from stubd.protocols.frontend import Frontend
 from stubd.protocols.listeners import Listeners
-from stubd.repository.repository import Repository
-from stubd.server.services import Services
-from stubd.status.service import Diagnostics
+from stubd.server.core import Core
+from stubd.status.service import StatusService
 
 
 class Runtime:
@@ -18,10 +17,12 @@ class Runtime:
 
     def __init__(self, settings: Settings) -> None:
         _allow_all_descriptors()
-        self.services = Services(settings)
-        self.repository = self.services.repository = _repository(self.services)
-        self.listeners = Listeners(Frontend(self.services))
-        self._diagnostics = Diagnostics(self.services, self.listeners.urls)
+        self._settings = settings
+        self._core = core = Core(settings)
+        self.repository, self.supervisor = core.repository, core.supervisor
+        self.frontend = Frontend(settings, core.gateway, core.memory)
+        self.listeners = Listeners(self.frontend)
+        self._status = StatusService(core.repository, core.supervisor, self.listeners.urls)
 
     async def start(self) -> bool:
         """Loads the models, and says if all loaded.
@@ -29,42 +30,35 @@ class Runtime:
         It listens first, so that probes are answered meanwhile. A port that is shared comes last,
         since until then the other servers on it can serve its clients better.
         """
-        await self._diagnostics.open()
+        await self._status.open()
         await self.listeners.open()
         all_loaded = await self.repository.start()
-        if all_loaded or not self.services.settings.exit_on_error:
+        if all_loaded or not self._settings.exit_on_error:
             await self.listeners.join_shared_ports()
         return all_loaded
 
     async def stop(self) -> None:
         """Turns new clients away, finishes the requests under way, and runs every `finalize`."""
         try:
-            await self._diagnostics.stop_restarting()
+            await self._status.stop_restarting()
             self.repository.stopping = True
+            self._core.gateway.controls.told_to_stop.set()
             if not await self.listeners.drain():
                 for model in self.repository.all_models():
                     model.abort(shutting_down())
             await self.repository.stop()
             await self.listeners.close()
         finally:
-            self._diagnostics.close()
-            self.services.close()
+            self._status.close()
+            self._core.close()
 
     def kill(self) -> None:
         """Cuts a `stop` short: nothing drains and no `finalize` runs."""
-        self.services.settings.exit_timeout_secs = 0
+        self._settings.exit_timeout_secs = 0
         for model in self.repository.all_models():
             model.abort(shutting_down())
-            for stub in model.stubs if isinstance(model, StubModel) else ():
-                stub.discard()
-
-
-def _repository(services: Services) -> Repository:
-    if not services.settings.upstream:
-        return Repository(services)
-    from stubd.upstream.repository import JoinedRepository
-
-    return JoinedRepository(services)
+        for stub in self.supervisor.stubs:
+            stub.discard()
 
 
 def _allow_all_descriptors() -> None:

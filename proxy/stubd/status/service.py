@@ -13,23 +13,27 @@ from stubd.base.tasks import spawn
 from stubd.base.version import __version__
 from stubd.crashes import saved_batches as batches
 from stubd.crashes.recorder import Recorder
-from stubd.instances.stub_model import StubModel
-from stubd.server.services import Services
+from stubd.inference.model import Model
+from stubd.repository.repository import Repository
 from stubd.status import control
 from stubd.status import status_segment as board
 from stubd.status.processes import pid_namespace
 from stubd.status.snapshot import model_rows, server_stage
 from stubd.stubs.crashes import Crash
+from stubd.stubs.supervisor import Supervisor
 
 _BEAT_SECONDS = 0.5
 _MOST_IDS = 20
 _SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the board
 
 
-class Diagnostics:
-    def __init__(self, services: Services, urls: dict[str, str]) -> None:
+class StatusService:
+    def __init__(
+        self, repository: Repository, supervisor: Supervisor, urls: dict[str, str]
+    ) -> None:
         """`urls` fills as the server starts to listen."""
-        self._services = services
+        self._repository = repository
+        self._supervisor = supervisor
         self._recorder = Recorder()
         self._constants = {
             "pid": os.getpid(),
@@ -37,7 +41,7 @@ class Diagnostics:
             "stubd": __version__,
             "started_ns": time.monotonic_ns(),
             "urls": urls,
-            "control": services.segments.stem,
+            "control": supervisor.segments.stem,
             "crash_folder": str(self._recorder.folder),
         }
         self._restarts: dict[str, asyncio.Task[str | None]] = {}  # by model
@@ -45,7 +49,7 @@ class Diagnostics:
         self._board: tuple[str, int] | None = None  # name, descriptor
         self._timer: asyncio.TimerHandle | None = None
         self._has_complained = False
-        services.crashes.listeners += [self._recorder.record, self._on_crash]
+        supervisor.crashes.listeners += [self._recorder.record, self._on_crash]
 
     async def open(self) -> None:
         commands: dict[str, control.Command] = {
@@ -55,9 +59,9 @@ class Diagnostics:
             "restart": self._restart,
         }
         # The socket first: its name is a secret until the board shows it, so nobody can take it.
-        self._listener = await control.listen(self._services.segments.stem, commands)
+        self._listener = await control.listen(self._supervisor.segments.stem, commands)
         try:
-            self._board = self._services.segments.create(board.SUFFIX)
+            self._board = self._supervisor.segments.create(board.SUFFIX)
         except OSError as error:
             raise ServingError(f"cannot create a segment in /dev/shm: {error}") from None
         self._beat()
@@ -74,16 +78,16 @@ class Diagnostics:
             self._listener.close()
         self._recorder.close()
         if self._board is not None:
-            self._services.segments.remove(self._board[0])
+            self._supervisor.segments.remove(self._board[0])
             os.close(self._board[1])
             self._board = None
 
     def _snapshot(self) -> board.Snapshot:
-        repository = self._services.repository
+        repository = self._repository
         return self._constants | {
             "stage": server_stage(repository),
             "models": model_rows(repository),
-            "gpus": self._services.memory.gpu.usage(),
+            "gpus": self._supervisor.memory.gpu.usage(),
         }
 
     def _beat(self) -> None:
@@ -99,7 +103,7 @@ class Diagnostics:
     def _beat_in(self, seconds: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._services.loop.call_later(seconds, self._beat)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._beat)
 
     def _on_crash(self, _crash: Crash) -> None:
         if self._board is not None:
@@ -117,13 +121,12 @@ class Diagnostics:
 
     async def _restart(self, name: str) -> control.Answer:
         """Answers with what went wrong, if anything. The restart outlasts whoever asked for it."""
-        repository = self._services.repository
+        repository = self._repository
         if repository.stopping:
             raise ServingError("the server is shutting down")
-        named = [model for model in repository.models() if model.name == name]
-        models = [model for model in named if isinstance(model, StubModel)]
-        if not models:
-            reason = "has no stubs of its own; restart its steps" if named else "is not loaded"
+        models = [model for model in repository.models() if model.name == name]
+        if not any(model.status().instances for model in models):
+            reason = "has no stubs of its own; restart its steps" if models else "is not loaded"
             raise ServingError(f"model '{name}' {reason}")
         if name in self._restarts:
             raise ServingError(f"model '{name}' is being restarted already")
@@ -133,17 +136,17 @@ class Diagnostics:
         return "the server is shutting down" if task.cancelled() else task.result(), ()
 
 
-async def _roll(name: str, models: list[StubModel]) -> str | None:
+async def _roll(name: str, models: list[Model]) -> str | None:
     """Restarts each version in turn. Returns what went wrong, in words for the command."""
     log.info(f"restarting '{name}', as `stubd restart` asks")
     ended: list[int | str] = []
     faults = []
     for model in models:
-        before = {instance.stub for instance in model.instances}
+        before = _pids_of(model)
         try:
             ended += await model.restart()
         except ServingError as error:
-            kept = before & {instance.stub for instance in model.instances} - {None}
+            kept = before & _pids_of(model)
             outcome = "keeps its old stubs, as" if kept else "is short of an instance, as"
             faults.append(f"'{name}' {outcome} a new one did not start: {error.message}")
             break
@@ -156,3 +159,7 @@ async def _roll(name: str, models: list[StubModel]) -> str | None:
     for fault in faults:
         log.error(fault)
     return "; ".join(faults) or None
+
+
+def _pids_of(model: Model) -> set[int | None]:
+    return {instance.pid for instance in model.status().instances if instance.is_up}

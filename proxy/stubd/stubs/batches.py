@@ -11,23 +11,23 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import ModelError, ServingError
 from stubd.base.faults import as_serving_error
-from stubd.inference.backpressure import Pacing
+from stubd.inference.backpressure import BackPressure
+from stubd.inference.envelope import PLAIN
 from stubd.inference.request import Request, Response, fail_all
+from stubd.scheduling.dispatcher import Dispatcher
 from stubd.scheduling.quarantine import fingerprints
+from stubd.scheduling.worker import Seat
 from stubd.stubs.link import Adopted, Link, Message
+from stubd.stubs.supervisor import StubOwner
 from stubd_shm import messages
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 from stubd_shm.ring import take_count
 from stubd_shm.spinning import SPIN_NS
-
-if TYPE_CHECKING:
-    from stubd.instances.stub_model import StubModel
-    from stubd.scheduling.dispatcher import Dispatcher, Seat
 
 # Batches are staged behind a running one while they would all be done within this time, so that
 # the stub never waits for the proxy. If the running one turns out slow, they are recalled.
@@ -38,7 +38,7 @@ _RECALL_SECONDS = 0.02
 
 
 class Workload(ABC):
-    def __init__(self, model: StubModel, link: Link) -> None:
+    def __init__(self, model: StubOwner, link: Link) -> None:
         self.model = model
         self.link = link
         self.seat: Seat | None = None
@@ -47,13 +47,19 @@ class Workload(ABC):
         # Sent and not yet done, oldest first: the requests, and the message's records of them.
         self.batches: dict[int, tuple[Sequence[Request], list[Any]]] = {}
         self.open: dict[int, Request] = {}  # that it has not ended, cancelled ones included
-        self.pacing = Pacing(model.services, link, self.open, self._has_queue)
+        self.back_pressure = BackPressure(
+            model.supervisor.settings,
+            model.supervisor.gateway.budget,
+            lambda key: link.send((messages.CREDIT, key)),
+            self.open,
+            self._has_queue,
+        )
         self.requests_taken = 0
         self.has_worked = False
         self.concurrency = 1  # batches that may run at once
         self.slots = self.depth = 0  # batches that it may have: to run now; with those staged
 
-        self._loop = model.services.loop
+        self._loop = asyncio.get_running_loop()
         self._dispatcher: Dispatcher | None = None
         self._takes_work = False
         self._batch_ns = _STAGED_NS  # a running estimate, quick to rise
@@ -100,23 +106,24 @@ class Workload(ABC):
                             fingerprints(request)  # while the model has not written to the inputs
                         inputs = self.link.lend(inputs, copies=request.keeps_inputs)
                         break
-                extras = None
-                if (
-                    request.correlation_id
-                    or request.parameters
-                    or request.timeout_us
-                    or request.trace
-                    or request.flags
-                ):
-                    trace = request.trace and request.trace.context
-                    extras = (
-                        request.correlation_id,
-                        request.flags,
-                        request.timeout_us,
-                        request.parameters,
-                        trace,
+                extras, envelope, trace = None, request.envelope, request.trace
+                if trace or (
+                    envelope is not PLAIN
+                    and (
+                        envelope.correlation_id
+                        or envelope.parameters
+                        or envelope.timeout_us
+                        or envelope.flags
                     )
-                outputs, on_device = request.outputs, request.device_outputs
+                ):
+                    extras = (
+                        envelope.correlation_id,
+                        envelope.flags,
+                        envelope.timeout_us,
+                        envelope.parameters,
+                        trace and trace.context,
+                    )
+                outputs, on_device = envelope.outputs, request.device_outputs
                 records.append((request.key, request.id, inputs, outputs, extras, on_device))
             key = batch[0].key
             self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
@@ -145,7 +152,7 @@ class Workload(ABC):
         if len(self.batches) > self.concurrency and self._recall_timer is None:
             self._watch_staged()
         if self._batch_ns < SPIN_NS:
-            polling = self.model.services.polling
+            polling = self.model.supervisor.polling
             if self.model.in_flight > 1:
                 polling.rest()
             else:
@@ -254,8 +261,8 @@ class Workload(ABC):
             request = self.open.pop(key, None) if final else self.open.get(key)
             if request is None:
                 continue
-            if not final and self.pacing.held:
-                self.pacing.served.add(key)
+            if not final and self.back_pressure.held:
+                self.back_pressure.served.add(key)
             if not request.ended:
                 failure = error and ModelError(error[0], Code(error[1]))
                 request.respond(Response(outputs, failure, parameters, final))
@@ -270,4 +277,4 @@ class Workload(ABC):
         self._recount_room()
 
     def _on_need_credit(self, message: Message) -> None:
-        self.pacing.grant_when_read(message[1], self.open.get(message[1]))
+        self.back_pressure.grant_when_read(message[1], self.open.get(message[1]))

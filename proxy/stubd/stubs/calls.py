@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+import asyncio
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.tasks import once_a_turn
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
+from stubd.inference.envelope import Envelope
 from stubd.inference.request import Request, Response
 from stubd.stubs.deadlocks import Wait
 from stubd.stubs.link import Link, Message
@@ -17,9 +18,14 @@ from stubd_shm import messages
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
-    from stubd.repository.repository import Repository
     from stubd.scheduling.limiter import Claim
     from stubd.stubs.stub import Stub
+
+_NEEDS_STREAM = (
+    "Model {name} is using the decoupled. The current BLS request call doesn't support models "
+    "using the decoupled transaction policy. Please use 'decoupled=True' argument to the 'exec' "
+    "call."
+)
 
 
 class Call(Request):
@@ -29,9 +35,11 @@ class Call(Request):
         "calls",
         "charged",
         "claim",
+        "is_from_warm_up",
         "number",
         "parents",
         "preferred_gpu",
+        "refusal_of_streams",
         "unread",
     )
 
@@ -49,24 +57,17 @@ class Call(Request):
         self.unread = 0
 
     def deliver(self, response: Response) -> None:
+        error = response.error
+        # A call is charged before its callee is looked for, so this is an error of that search.
+        if error and self.model is None and self.charged and error.code is not Code.CANCELLED:
+            message = (
+                f"Failed for execute the inference request. Model '{self.callee}' is not ready."
+            )
+            response = Response(None, ServingError(f"{message} {error.message}", error.code))
         self.calls.answer(self, response)
 
     def backlog(self) -> int:
         return max(self.unread - messages.REPORT_CONSUMED_BYTES, 0)  # that much may have been read
-
-
-class _AwaitedLoad:
-    """Holds a call while its callee loads. That load's warm-up may itself be waiting for a call."""
-
-    def __init__(self, repository: Repository, callee: str) -> None:
-        self._repository = repository
-        self._callee = callee
-
-    def withdraw(self, request: Request) -> None:
-        pass
-
-    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
-        return any(stub in stuck for stub in self._repository.loading_stubs(self._callee))
 
 
 class Calls:
@@ -74,12 +75,13 @@ class Calls:
         """`link` is the stub's own, or that of one of its forked workers."""
         self._stub = stub
         self._link = link
-        self._services = stub.model.services
-        self._gpu = self._services.memory.gpu
+        self._supervisor = stub.model.supervisor
+        self._gateway = self._supervisor.gateway
+        self._gpu = self._supervisor.memory.gpu
         self._open: dict[int, Call] = {}
         self._closed = False
         self._cancelled_parents: set[Request] = set()
-        self._sweep_soon = once_a_turn(self._services.loop, self._cancel_unwanted)
+        self._sweep_soon = once_a_turn(asyncio.get_running_loop(), self._cancel_unwanted)
         link.handlers |= {
             messages.CALL: self._on_call,
             messages.CANCEL_CALL: self._on_cancel,
@@ -105,16 +107,16 @@ class Calls:
             call.cancel()
 
     def answer(self, call: Call, response: Response) -> None:
-        self._services.deadlocks.forget(call)
+        self._supervisor.deadlocks.forget(call)
         if not response.final:
             call.unread += response.size
             return self._send(call, response)
         self._open.pop(call.number, None)
-        self._services.budget.used -= call.charged
+        self._gateway.budget.used -= call.charged
         claim, call.claim, call.charged = call.claim, None, 0
         if claim is None:
             return self._send(call, response)
-        return self._services.limiter.call_ended(claim, partial(self._send, call, response))
+        return self._supervisor.limiter.call_ended(claim, partial(self._send, call, response))
 
     def _send(self, call: Call, response: Response) -> None:
         if self._closed:
@@ -140,13 +142,13 @@ class Calls:
         )
         stub = self._stub
         call = self._open[number] = Call(self, number, name)
-        call.id, call.outputs = request_id, outputs or None
+        call.id = request_id
         try:
             call.inputs = self._link.adopt(tensors, {})
             size = REQUEST_OVERHEAD_BYTES
             for tensor in call.inputs:
                 size += len(tensor[3])
-            self._services.budget.charge(size)
+            self._gateway.budget.charge(size)
             call.charged = size
         except ServingError as unsent:
             return call.fail(unsent)
@@ -154,44 +156,20 @@ class Calls:
             call.may_be_on_device = True
         if at != messages.HOST:
             call.device_outputs, call.preferred_gpu = True, at
-        call.correlation_id, call.flags, call.timeout_us, call.parameters, _ = extras
+        sequence, flags, timeout_us, parameters, _ = extras
+        call.envelope = Envelope(outputs or None, parameters, sequence, flags, 0, timeout_us)
         call.parents = [stub.open[key] for key in parents if key in stub.open]
         call.trace = next((each.trace for each in call.parents if each.trace), None)
         call.batch = next(iter(stub.batches), None)
         if call.batch is not None and stub.seat is not None and stub.seat.claim is not None:
             call.claim = stub.seat.claim
-            self._services.limiter.call_started(call.claim)
+            self._supervisor.limiter.call_started(call.claim)
         if call.parents and all(each.ended for each in call.parents):
             call.cancel()  # the cancellation and the call have crossed
-        return self._start(call, "" if version < 0 else str(version), streams)
-
-    def _start(self, call: Call, version: str, streams: bool) -> None:
-        if call.ended:
-            return
-        call.holder, repository = None, self._services.repository
-        try:
-            model = repository.find(call.callee, version, self._stub.model.namespace)
-        except ServingError as error:
-            retry = partial(self._start, call, version, streams)
-            if self._stub.is_starting and repository.after_load(call.callee, retry):
-                call.holder = _AwaitedLoad(repository, call.callee)
-            elif isinstance(error, StillLoading):
-                call.holder = _AwaitedLoad(repository, call.callee)
-                error.then(retry)
-            else:
-                call.fail(_not_ready(call, error))
-            return
-        try:
-            if model.decoupled and not streams:
-                raise ServingError(
-                    f"Model {model.name} is using the decoupled. The current BLS request call "
-                    "doesn't support models using the decoupled transaction policy. Please use "
-                    "'decoupled=True' argument to the 'exec' call.",
-                    Code.UNSUPPORTED,
-                )
-            model.infer(call)
-        except Exception as error:
-            call.fail(as_serving_error(error))
+        call.is_from_warm_up = stub.is_starting
+        call.refusal_of_streams = "" if streams else _NEEDS_STREAM
+        version_text = "" if version < 0 else str(version)
+        return self._gateway.submit(call, name, version_text, stub.model.namespace)
 
     def _on_cancel(self, message: Message) -> None:
         if call := self._open.get(message[1]):
@@ -209,9 +187,9 @@ class Calls:
         if self._link is not stub.link:
             # A worker cannot see its stub's threads. A batch as old as the call is likely waiting.
             batch, whole_instance = call.batch, False
-        if isinstance(call.holder, _AwaitedLoad):
+        if call.model is None:  # its callee is loading
             cause = "it is loading, and its warm-up is waiting for this call"
-            error = _not_ready(call, ServingError(cause, Code.UNAVAILABLE))
+            error = ServingError(cause, Code.UNAVAILABLE)
         else:
             error = ServingError(
                 f"deadlock: the call from model '{stub.model.name}' to model '{call.callee}' "
@@ -220,12 +198,4 @@ class Calls:
                 "execute` with async_exec() and MAX_CONCURRENT_EXECUTES.",
                 Code.UNAVAILABLE,
             )
-        self._services.deadlocks.note(call, Wait(stub, batch, whole_instance, error))
-
-
-def _not_ready(call: Call, cause: ServingError) -> ServingError:
-    return ServingError(
-        f"Failed for execute the inference request. Model '{call.callee}' is not ready. "
-        f"{cause.message}",
-        cause.code,
-    )
+        self._supervisor.deadlocks.note(call, Wait(stub, batch, whole_instance, error))

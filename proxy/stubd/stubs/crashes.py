@@ -9,12 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from stubd.base.errors import ModelError
 from stubd.base.log import about, log
 from stubd.inference.request import Request
 
 if TYPE_CHECKING:
-    from stubd.instances.stub_model import StubModel
+    from stubd.stubs.supervisor import StubOwner
 
 Kind = Literal["signal", "exit", "out_of_memory", "time_limit", "unresponsive", "protocol", "cuda"]
 
@@ -28,10 +27,6 @@ _SIGNAL_MEANINGS = {
 }
 
 
-class StubDied(ModelError):
-    """The stub died while it had the request, or while it started."""
-
-
 class Cause(NamedTuple):
     kind: Kind
     text: str  # completes "the stub ..."
@@ -39,7 +34,7 @@ class Cause(NamedTuple):
 
 @dataclass(kw_only=True)
 class Crash:
-    model: StubModel
+    model: StubOwner
     instance: str
     args: dict[str, str]  # what `initialize` got; empty if the stub never came so far
     pid: int
@@ -60,7 +55,7 @@ class Crash:
 
 class Crashes:
     def __init__(self) -> None:
-        self.listeners: list[Callable[[Crash], None]] = []
+        self.listeners: list[Callable[[Crash], None]] = [log_crash]
 
     def report(self, crash: Crash) -> None:
         for listener in self.listeners:

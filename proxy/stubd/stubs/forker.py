@@ -11,8 +11,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from stubd.environments.choice import Environment, package_folder
-from stubd.stubs.crashes import StubDied
+from stubd.base.errors import StubDied
+from stubd.base.packages import package_folder
+from stubd.environments.choice import Environment
 from stubd.stubs.output import Output
 from stubd_shm import linux
 from stubd_shm.launch import Launch

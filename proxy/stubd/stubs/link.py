@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
@@ -12,6 +12,7 @@ from stubd.base.log import log
 from stubd.inference.request import Tensor
 from stubd.memory.device_data import DeviceData
 from stubd.memory.gpu_pool import Arena
+from stubd.memory.tensor_memory import TensorMemory
 from stubd.stubs.gpu_loans import Borrower
 from stubd_shm import linux, messages
 from stubd_shm.channel import Channel, Descriptors, close_all
@@ -19,20 +20,17 @@ from stubd_shm.codes import Code
 from stubd_shm.heap import address_of
 from stubd_shm.messages import ARENA_SPAN, DEVICE_BASE, INLINE_BYTES
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
 Message = tuple[Any, ...]
 # The blocks that one message has named so far, by address, or why one could not be mapped.
 Adopted = dict[int, memoryview | str]
 
 
 class Link:
-    def __init__(self, services: Services, segment: int, on_garbage: Callable[[], None]) -> None:
+    def __init__(self, memory: TensorMemory, segment: int, on_garbage: Callable[[], None]) -> None:
         """`on_garbage` must end the other process: nothing more that it says can be trusted."""
-        self._loop = services.loop
-        self._allocator = services.memory.allocator
-        self._gpu = services.memory.gpu
+        self._loop = memory.loop
+        self._allocator = memory.allocator
+        self._gpu = memory.gpu
         self._on_garbage = on_garbage
         descriptors = Descriptors.around(segment)
         try:
@@ -40,10 +38,10 @@ class Link:
         except OSError:
             close_all(descriptors)
             raise
-        self.zone = services.memory.open_zone(lambda address: self.send((messages.FREE, address)))
+        self.zone = memory.open_zone(lambda address: self.send((messages.FREE, address)))
         # Host and GPU blocks by address, until released or moved back.
         self.lent: dict[int, Any] = {}
-        self.borrower = Borrower(services.memory.gpu, self)
+        self.borrower = Borrower(memory.gpu, self)
         self.handlers: dict[int, Callable[[Message], object]] = {
             messages.RELEASE: lambda message: self.lent.pop(message[1])
         }

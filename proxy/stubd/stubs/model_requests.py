@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import inspect
-import socket
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stubd.base.errors import ServingError
 from stubd.base.log import about, log
 from stubd.base.tasks import spawn
-from stubd.config.overrides import Override
 from stubd.stubs.calls import Calls
 from stubd.stubs.crashes import Cause
-from stubd.stubs.link import Link, Message, anonymous_segment
+from stubd.stubs.link import Link, Message
 from stubd_shm import messages
 from stubd_shm.codes import Code
 
@@ -21,18 +20,20 @@ if TYPE_CHECKING:
     from stubd.stubs.stub import Stub
 
 
-class Guest:
+class ModelRequests:
     def __init__(self, stub: Stub, link: Link) -> None:
         self._stub = stub
         self._link = link
-        self._repository = repository = stub.model.services.repository
+        self._control = control = stub.model.supervisor.gateway.control
         self.calls = Calls(stub, link)
         self._methods: dict[str, Callable[..., Any]] = {
             "execute_is_async": stub.allow_overlap,
             "pin_module": stub.files.pin,
             "load_model": self._load_model,
-            "unload_model": repository.unload,
-            "is_model_ready": repository.is_model_ready,
+            "unload_model": lambda name, dependents: control(
+                "unload_model", name, {"unload_dependents": bool(dependents)}
+            ),
+            "is_model_ready": partial(control, "is_model_ready"),
             "open_metric_family": stub.metrics.open_family,
             "open_metric": stub.metrics.open,
             "update_metric": stub.metrics.update,
@@ -78,51 +79,4 @@ class Guest:
     async def _load_model(self, name: str, config: str, files: dict[str, bytes]) -> None:
         if self._stub.is_starting and name == self._stub.model.name:
             raise ServingError(f"model '{name}' cannot load itself while it is being loaded")
-        await self._repository.load(name, Override(config, files))
-
-
-class Workers:
-    """Gives each forked worker of a stub a channel of its own, when it asks for one."""
-
-    def __init__(self, stub: Stub) -> None:
-        self._stub = stub
-        self._services = stub.model.services
-        self._side_socket = stub.process.side_socket
-        self.guests: list[Guest] = []
-        self._services.loop.add_reader(self._side_socket.fileno(), self._admit)
-
-    def close(self) -> None:
-        """Each worker is then being killed, and is seen off when its socket closes."""
-        self._services.loop.remove_reader(self._side_socket.fileno())
-
-    def _admit(self) -> None:
-        try:
-            word, descriptors, _, _ = socket.recv_fds(self._side_socket, 32, 1)
-        except (BlockingIOError, ConnectionError):
-            return
-        if not word:
-            self.close()
-        for descriptor in descriptors:
-            presence = socket.socket(fileno=descriptor)
-            presence.set_inheritable(False)
-            try:
-                link = Link(self._services, anonymous_segment(), self._stub.kill_for_garbage)
-            except OSError as error:
-                log.error(f"no channel for a worker: {error}", extra=about(self._stub.name))
-                presence.close()
-                return
-            guest = Guest(self._stub, link)
-            self.guests.append(guest)
-            self._services.loop.add_reader(descriptor, self._see_off, presence, link, guest)
-            try:
-                socket.send_fds(presence, [b"%d" % link.zone.number], link.channel.descriptors)
-            except OSError:
-                pass  # it has died since it asked
-
-    def _see_off(self, presence: socket.socket, link: Link, guest: Guest) -> None:
-        self._services.loop.remove_reader(presence.fileno())
-        presence.close()
-        link.receive()  # its last metric updates
-        guest.calls.close()
-        link.close()
-        self.guests.remove(guest)
+        await self._control("load_model", name, {**files, "config": config})

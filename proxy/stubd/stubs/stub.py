@@ -8,26 +8,26 @@ import enum
 import logging
 from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, StubDied
 from stubd.base.log import about, log
 from stubd.inference.request import Request, fail_all
 from stubd.metrics.custom import Account
+from stubd.scheduling.dispatcher import Dispatcher
+from stubd.scheduling.worker import Seat
 from stubd.stubs.batches import Workload
-from stubd.stubs.crashes import Cause, Crash, StubDied, natural_cause
+from stubd.stubs.crashes import Cause, Crash, natural_cause
+from stubd.stubs.forked_workers import ForkedWorkers
 from stubd.stubs.forker import Forker
 from stubd.stubs.link import Link, Message
 from stubd.stubs.model_files import ModelFiles
-from stubd.stubs.model_requests import Guest, Workers
+from stubd.stubs.model_requests import ModelRequests
 from stubd.stubs.process import Process
+from stubd.stubs.supervisor import StubOwner
 from stubd.stubs.watchdog import Watchdog
 from stubd_shm import messages
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    from stubd.instances.stub_model import StubModel
-    from stubd.scheduling.dispatcher import Dispatcher, Seat
 
 LEAST_SECONDS_TO_FINALIZE = 5.0
 _READINESS_SECONDS = 5.0
@@ -43,8 +43,8 @@ class Stage(enum.Enum):
 
 
 class Stub(Workload):
-    def __init__(self, model: StubModel, name: str, forker: Forker, files: ModelFiles) -> None:
-        services = model.services
+    def __init__(self, model: StubOwner, name: str, forker: Forker, files: ModelFiles) -> None:
+        supervisor = model.supervisor
         self.name = name
         self.files = files
         self.stage = Stage.STARTING
@@ -55,7 +55,7 @@ class Stub(Workload):
         self.crash: Crash | None = None
         self.on_crash: Callable[[Stub, Crash], None] | None = None
         self.on_responsive: Callable[[], None] | None = None
-        self.exited: asyncio.Future[None] = services.loop.create_future()
+        self.exited: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         self._reply: asyncio.Future[Message] | None = None
         self._readiness: asyncio.Future[bool] | None = None
@@ -63,21 +63,22 @@ class Stub(Workload):
         self._is_discarded = self._is_held_up = False
 
         with ExitStack() as undo:
-            self.segment, descriptor = services.segments.create()
-            undo.callback(services.segments.remove, self.segment)
-            link = Link(services, descriptor, self.kill_for_garbage)
+            self.segment, descriptor = supervisor.segments.create()
+            undo.callback(supervisor.segments.remove, self.segment)
+            link = Link(supervisor.memory, descriptor, self.kill_for_garbage)
             undo.callback(link.close)
-            heap = services.memory.heap.descriptor
+            heap = supervisor.memory.heap.descriptor
             self.process: Process = Process(
                 name, forker, link, heap, self._on_exit, shares_stdin=model.is_debugged
             )
             undo.pop_all()
         super().__init__(model, link)
         model.stubs.add(self)
-        self.metrics: Account = services.custom_metrics.account_for(model)
+        supervisor.stubs.add(self)
+        self.metrics: Account = supervisor.custom_metrics.account_for(model)
         self.watchdog = Watchdog(self)
-        self._guest = Guest(self, link)
-        self._workers = Workers(self)
+        self._requests = ModelRequests(self, link)
+        self._workers = ForkedWorkers(self)
         link.handlers |= {
             messages.LOADED: self._on_reply,
             messages.INITIALIZED: self._on_reply,
@@ -160,8 +161,8 @@ class Stub(Workload):
 
     def withdraw(self, request: Request) -> None:
         self.link.send((messages.CANCEL, request.key))
-        for guest in self._guest, *self._workers.guests:
-            guest.calls.cancel_under(request)
+        for handler in self._requests, *self._workers.handlers:
+            handler.calls.cancel_under(request)
         self.model.progress.notify()
 
     def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
@@ -186,7 +187,7 @@ class Stub(Workload):
             self._review()
 
     def set_verbose(self) -> None:
-        self.link.send((messages.SET_VERBOSE, self.model.services.settings.log_verbose > 0))
+        self.link.send((messages.SET_VERBOSE, self.model.supervisor.settings.log_verbose > 0))
 
     def tell_sequence_expired(self, correlation_id: int | str) -> None:
         if "sequence_expired" in self.facts["hooks"]:
@@ -241,15 +242,16 @@ class Stub(Workload):
         expected = expected and (self.process.status == 0 or self._is_discarded)
         self.stage = Stage.DEAD
         self.model.stubs.discard(self)
+        self.model.supervisor.stubs.discard(self)
         self._review()
         self._on_readiness((messages.READINESS, False))
         self.watchdog.stop()
         self._workers.close()
-        self._guest.calls.close()
+        self._requests.calls.close()
         self.recall()
         if not expected:
             crash = self._describe_crash()
-            self.model.services.crashes.report(crash)
+            self.model.supervisor.crashes.report(crash)
             # This one is kept for long, and must not keep the requests' tensors with it.
             self.crash = dataclasses.replace(crash, requests=[])
         error = self._why_gone()
@@ -262,7 +264,7 @@ class Stub(Workload):
         fail_all(self.open.values(), error)
         self.open.clear()
         self.link.close()
-        self.model.services.segments.remove(self.segment)
+        self.model.supervisor.segments.remove(self.segment)
         self.exited.set_result(None)
         self.model.progress.notify()
 

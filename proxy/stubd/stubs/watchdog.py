@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -44,16 +45,16 @@ class Watchdog:
         self._messages_seen = 0
         self.oom_kills = OomKills()
         self.memory_bytes = 0
-        self._timer = stub.model.services.loop.call_later(self._period, self._tick)
-        stub.model.services.memory_guard.stubs.add(stub)
+        self._timer = asyncio.get_running_loop().call_later(self._period, self._tick)
+        stub.model.supervisor.memory_guard.stubs.add(stub)
 
     def stop(self) -> None:
         self._timer.cancel()
-        self._stub.model.services.memory_guard.stubs.discard(self._stub)
+        self._stub.model.supervisor.memory_guard.stubs.discard(self._stub)
 
     def _tick(self) -> None:
         stub, period = self._stub, self._period
-        self._timer = stub.model.services.loop.call_later(period, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(period, self._tick)
         if int(self._age + period) > int(self._age):
             self.oom_kills.sample()
         self._age += period
@@ -96,7 +97,7 @@ class Watchdog:
         self._batch_ages = {key: self._batch_ages.get(key, -period) + period for key in running}
         spoke = stub.link.messages_received != self._messages_seen
         self._messages_seen = stub.link.messages_received
-        silent = stub.open and not stub.batches and not spoke and not stub.pacing.is_holding
+        silent = stub.open and not stub.batches and not spoke and not stub.back_pressure.held
         self._streams_silent = self._streams_silent + period if silent else 0
         return max([self._streams_silent, *self._batch_ages.values()])
 

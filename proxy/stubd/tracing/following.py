@@ -23,7 +23,7 @@ class Followed(ABC):
     context: str | None = None  # for the model's request.trace().get_context()
 
     def __init__(self, request: Request) -> None:
-        model = request.model
+        model = request.served_by
         assert model is not None
         self._key = request.key
         self._executes = not model.config.HasField("ensemble_scheduling")

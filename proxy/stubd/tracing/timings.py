@@ -6,6 +6,7 @@ the request reached, each caller before its steps and calls. Times are in micros
 
 from __future__ import annotations
 
+import asyncio
 from time import monotonic_ns
 from typing import Any
 from weakref import WeakSet
@@ -70,7 +71,7 @@ class _Timed(Followed):
         if self._depth or not response.final:
             self._onward(request, response)
         elif not self._failed and any(row._may_report_late() for row in self._timings.rows):
-            loop = self._model.services.loop
+            loop = asyncio.get_running_loop()
             loop.call_later(_SECONDS_FOR_LATE_REPORTS, self._report, request, response)
         else:
             self._report(request, response)

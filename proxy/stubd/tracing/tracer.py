@@ -35,7 +35,7 @@ class Tracer:
         if self._spans is not None and not self._sampler.is_on:
             log.info("nothing is traced until the trace level is set to TIMESTAMPS")
 
-    def equip(self, model: Model) -> None:
+    def add_layer(self, model: Model) -> None:
         """A model that is not traced itself still has the layer, for calls from one that is."""
         self._models.add(model)
         model.layers = [layer for layer in model.layers if layer != self._follow]
@@ -59,7 +59,7 @@ class Tracer:
         was_on = self._sampler.is_on
         self._sampler.update(model, parsed)
         if was_on != self._sampler.is_on:
-            self._equip_all()
+            self._review_layers()
         current = self._sampler.settings(model)
         return {
             **{key: str(value) for key, value in current.items()},
@@ -87,11 +87,11 @@ class Tracer:
                 _TIMING_REVIEW_SECONDS, lambda: self._set_timing(bool(self._timings))
             )
         if is_on != was_on:
-            self._equip_all()
+            self._review_layers()
 
-    def _equip_all(self) -> None:
+    def _review_layers(self) -> None:
         for model in list(self._models):
-            self.equip(model)
+            self.add_layer(model)
 
     def _parse(self, key: str, texts: Sequence[str]) -> int | None:
         clears = not texts and key in self._options.sampling

@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from stubd.base.schemas import Message, service_pb
-from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Parameters, Request
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START, Parameters
+from stubd.inference.request import Request
 from stubd.protocols.grpc.messages import parse, plain_parameters, set_parameter
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.protocols.grpc.wire import split_request, varint
@@ -33,7 +34,12 @@ def request_parts(
     """A ModelInferRequest in parts. `target` is its start, and `placed` has inputs in regions."""
     inputs = tuple([(*tensor[:3], placed.get(tensor[0], ())) for tensor in request.inputs])
     parts: list[Bytes] = [target, _layout(inputs, tuple(outputs.items()))]
-    if request.parameters or request.correlation_id or request.priority or request.timeout_us:
+    if (
+        request.envelope.parameters
+        or request.envelope.correlation_id
+        or request.envelope.priority
+        or request.envelope.timeout_us
+    ):
         parts.append(_parameters(request))
     if request_id:
         encoded = request_id.encode()
@@ -71,7 +77,7 @@ def parse_response(data: Bytes) -> tuple[Message, Sequence[Bytes]]:
     return parse(service_pb.ModelInferResponse, rest), tensors
 
 
-def response_parameters(message: Message) -> Parameters:
+def response_parameters(message: Message) -> dict[str, Any]:
     parameters = plain_parameters(message.parameters).items()
     return {key: value for key, value in parameters if value is not None}
 
@@ -90,15 +96,15 @@ def _layout(
 
 
 def _parameters(request: Request) -> bytes:
-    parameters = dict(request.parameters or {})
-    if request.correlation_id:
-        parameters["sequence_id"] = request.correlation_id
-        parameters["sequence_start"] = bool(request.flags & SEQUENCE_START)
-        parameters["sequence_end"] = bool(request.flags & SEQUENCE_END)
-    if request.priority:
-        parameters["priority"] = request.priority
-    if request.timeout_us:
-        parameters["timeout"] = request.timeout_us
+    parameters = dict(request.envelope.parameters or {})
+    if request.envelope.correlation_id:
+        parameters["sequence_id"] = request.envelope.correlation_id
+        parameters["sequence_start"] = bool(request.envelope.flags & SEQUENCE_START)
+        parameters["sequence_end"] = bool(request.envelope.flags & SEQUENCE_END)
+    if request.envelope.priority:
+        parameters["priority"] = request.envelope.priority
+    if request.envelope.timeout_us:
+        parameters["timeout"] = request.envelope.timeout_us
     message = service_pb.ModelInferRequest()
     _fill(message, parameters)
     return bytes(message.SerializeToString())

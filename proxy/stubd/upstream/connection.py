@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -13,15 +12,13 @@ from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd.base.schemas import Message, ModelConfig
 from stubd.base.tasks import spawn
+from stubd.repository.factory import ModelFactory
 from stubd.upstream.channel import Channel
 from stubd.upstream.endpoint import Endpoint
 from stubd.upstream.latest import LatestVersion
 from stubd.upstream.model import UpstreamModel
 from stubd.upstream.sharing.region_pools import Places
 from stubd_shm.codes import Code
-
-if TYPE_CHECKING:
-    from stubd.server.services import Services
 
 _LOOK_SECONDS = 1.0
 _SECONDS_A_MODEL = 0.02  # a look fetches every config, so many models make looks rarer
@@ -32,21 +29,25 @@ _SILENT_SECONDS = 10.0
 
 
 class Upstream:
-    def __init__(self, services: Services, on_change: Callable[[], None]) -> None:
-        self.services = services
-        self.endpoint = Endpoint(services.settings)
+    def __init__(self, factory: ModelFactory) -> None:
+        supervisor = factory.supervisor
+        self.settings, self.budget = supervisor.settings, supervisor.gateway.budget
+        self.gpu, self.polling = supervisor.memory.gpu, supervisor.polling
+        self.add_layers = factory.add_layers
+        self.loop = asyncio.get_running_loop()
+        self.endpoint = Endpoint(self.settings)
         self.unary_headers = self.endpoint.headers("ModelInfer")
         self.stream_headers = self.endpoint.headers("ModelStreamInfer")
-        self.places = Places(services)
+        self.places = Places(supervisor.segments, self.gpu, is_on=self.settings.upstream_shm)
         self.problem: ServingError | None = self.endpoint.unavailable("it has not been asked yet")
         self.models: dict[str, dict[int, UpstreamModel]] = {}  # those that are ready
         self.latest: dict[str, LatestVersion] = {}  # of each of those
         self.rows: list[dict[str, Any]] = []  # of its index, when it last gave it
-        self._on_change = on_change
+        self._on_change = factory.on_revised
         self._channel: Channel | None = None
         self._retired: list[Channel] = []  # finishing their calls
         self._looked_at = -_FRESH_SECONDS
-        self._next_look: asyncio.Future[None] = services.loop.create_future()
+        self._next_look: asyncio.Future[None] = self.loop.create_future()
         self._hurry = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
 
@@ -56,7 +57,7 @@ class Upstream:
 
     @property
     def is_fresh(self) -> bool:
-        return self.services.loop.time() - self._looked_at < _FRESH_SECONDS
+        return self.loop.time() - self._looked_at < _FRESH_SECONDS
 
     def look_now(self) -> asyncio.Future[None]:
         """Done once `models` has been brought up to date."""
@@ -99,7 +100,7 @@ class Upstream:
         self._disconnect("this server is shutting down")
 
     async def _watch(self) -> None:
-        loop = self.services.loop
+        loop = self.loop
         while True:
             try:
                 await self._look()
@@ -168,7 +169,6 @@ class Upstream:
                 model = UpstreamModel(self, latest[name], version, config)
             elif model.config != config:
                 model.configure(config)
-                model.revision += 1
                 has_changed = True
             models.setdefault(name, {})[version] = model
         for name, versions in models.items():

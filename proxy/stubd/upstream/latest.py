@@ -8,8 +8,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from stubd.base.errors import ServingError
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START
 from stubd.inference.model import Model
-from stubd.inference.request import SEQUENCE_END, SEQUENCE_START, Request
+from stubd.inference.request import Request
 from stubd.upstream import codec
 
 if TYPE_CHECKING:
@@ -32,9 +33,9 @@ class LatestVersion(Model):
     newest: UpstreamModel
 
     def __init__(self, upstream: Upstream, name: str) -> None:
-        super().__init__(upstream.services, name, 0, Path())
+        super().__init__(name, 0, Path())
         self._upstream = upstream
-        self._followed: tuple[UpstreamModel, int] | None = None  # with its revision
+        self._revision_followed = 0
         self.requests: set[Request] = set()  # under way, and naming no version
         self.streams: dict[int | str, StreamCall] = {}  # by sequence
         self.waiting: dict[int | str, deque[UnaryCall]] = {}  # by sequence, behind one under way
@@ -43,18 +44,18 @@ class LatestVersion(Model):
 
     def follow(self, newest: UpstreamModel) -> bool:
         """Takes on the newest version's config, and says whether that is a change."""
-        if self._followed == (newest, newest.revision):
+        if self._revision_followed == newest.info.revision:
             return False
-        self._followed = newest, newest.revision
+        self._revision_followed = newest.info.revision
         self.newest, self.version, self.version_text = newest, newest.version, newest.version_text
         self.config, self.signature, self.labels = newest.config, newest.signature, newest.labels
-        self.decoupled = newest.decoupled
+        self.decoupled, self.takes_device_inputs = newest.decoupled, newest.takes_device_inputs
         self._target = codec.request_start(self.name, "", streams=self.decoupled)
-        self.revision += 1
+        self.revise()
         return True
 
     def infer(self, request: Request) -> None:
-        model = self._home_of(request) if request.correlation_id else None
+        model = self._home_of(request) if request.envelope.correlation_id else None
         self.requests.add(request)
         try:
             (model or self.newest).infer(request)
@@ -65,29 +66,33 @@ class LatestVersion(Model):
     _run = infer
 
     def target_for(self, request: Request) -> bytes:
-        if request.correlation_id:
+        if request.envelope.correlation_id:
             if home := self._home_of(request):
                 return home.target
-            self._homes.pop(request.correlation_id, None)  # of an earlier sequence with this id
+            self._homes.pop(
+                request.envelope.correlation_id, None
+            )  # of an earlier sequence with this id
         return self._target
 
     def credit(self, request: Request, version: str) -> None:
         """Notes which version has answered a request."""
         if request not in self.requests:
             return  # it named its version, or has been cancelled
-        model = cast("UpstreamModel", request.model)
+        model = cast("UpstreamModel", request.served_by)
         if version != model.version_text and version.isdecimal():
             other = self._upstream.version_of(self, int(version))
             model.hand_over(request, other)
             model = other
-        if (sequence := request.correlation_id) and model.config.HasField("sequence_batching"):
+        if (sequence := request.envelope.correlation_id) and model.config.HasField(
+            "sequence_batching"
+        ):
             now, homes = monotonic(), self._homes
             homes[sequence] = model, now
             homes.move_to_end(sequence)
             idle_seconds = self.config.sequence_batching.max_sequence_idle_microseconds / 1e6
             while next(iter(homes.values()))[1] < now - idle_seconds - _SPARE_IDLE_SECONDS:
                 homes.popitem(last=False)
-            if request.flags & SEQUENCE_END:
+            if request.envelope.flags & SEQUENCE_END:
                 del homes[sequence]
 
     def problem(self) -> str | None:
@@ -101,5 +106,5 @@ class LatestVersion(Model):
             request.cancel(error)
 
     def _home_of(self, request: Request) -> UpstreamModel | None:
-        home = self._homes.get(request.correlation_id)
-        return home[0] if home and not request.flags & SEQUENCE_START else None
+        home = self._homes.get(request.envelope.correlation_id)
+        return home[0] if home and not request.envelope.flags & SEQUENCE_START else None

@@ -13,7 +13,6 @@ from stubd.config.as_json import to_dict
 from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
 from stubd.inference.signature import Signature
-from stubd.protocols.client_request import ClientRequest
 from stubd.upstream import codec
 from stubd.upstream.sharing.forecast import Forecast
 from stubd.upstream.streams import StreamCall
@@ -34,17 +33,18 @@ class _Unchecked(Signature):
 
 
 class UpstreamModel(Model):
+    may_be_cached = False  # Triton has its own cache
+
     def __init__(
         self, upstream: Upstream, latest: LatestVersion, version: int, config: ModelConfig
     ) -> None:
-        super().__init__(upstream.services, latest.name, version, Path())
+        super().__init__(latest.name, version, Path())
         self.upstream, self.latest = upstream, latest
         self.streams, self._waiting = latest.streams, latest.waiting
         self._last_call_ns = 0
         self._requests: set[Request] = set()
         self.configure(config)
-        self.services.metrics.equip(self, cache=None)  # Triton has its own
-        self.services.tracer.equip(self)
+        upstream.add_layers(self)
 
     def configure(self, config: ModelConfig) -> None:
         self.config, self.labels = config, {}
@@ -58,7 +58,7 @@ class UpstreamModel(Model):
         self.signature = (_Unchecked if has_shapes else Signature)(as_sent)
         self.forecast = Forecast(config)
         # Streams use no regions, and Triton's cache takes only tensors that are on the host.
-        self.takes_device_inputs = self.services.settings.upstream_shm and not (
+        self.takes_device_inputs = self.upstream.settings.upstream_shm and not (
             self.decoupled or config.response_cache.enable
         )
         self.may_use_gpu = any(group.kind != group.KIND_CPU for group in config.instance_group)
@@ -66,14 +66,16 @@ class UpstreamModel(Model):
         self._labelled = {
             each.name for each in numeric if each.label_filename or config.platform == "ensemble"
         }
+        self.revise()
 
     def wanted_outputs(self, request: Request) -> dict[str, codec.Extras]:
         """Leaves an output's classification to Triton where only Triton has its labels."""
-        outputs: dict[str, codec.Extras] = dict.fromkeys(request.outputs or (), ())
-        if self._labelled and isinstance(request, ClientRequest) and request.classes:
-            request.classes = classes = dict(request.classes)  # equal requests share theirs
+        outputs: dict[str, codec.Extras] = dict.fromkeys(request.envelope.outputs or (), ())
+        if self._labelled and request.envelope.classes:
+            classes = dict(request.envelope.classes)
             for name in self._labelled & classes.keys():
                 outputs[name] = (("classification", classes.pop(name)),)
+            request.envelope = request.envelope._replace(classes=classes)
         return outputs
 
     def target_for(self, request: Request) -> bytes:
@@ -85,11 +87,11 @@ class UpstreamModel(Model):
         self.in_flight -= 1
         other._requests.add(request)
         other.in_flight += 1
-        request.model = other
+        request.model, request.served_by = other.info, other
 
     def _run(self, request: Request) -> None:
         self._requests.add(request)
-        sequence = request.correlation_id
+        sequence = request.envelope.correlation_id
         if self.decoupled:
             return (self.streams.get(sequence) or StreamCall(self, sequence)).send(self, request)
         call = UnaryCall(self, request)
@@ -98,7 +100,7 @@ class UpstreamModel(Model):
             return self._waiting[sequence].append(call)
         if sequence:
             self._waiting[sequence] = deque()
-        polling = self.services.polling
+        polling = self.upstream.polling
         if self.in_flight > 1:
             polling.rest()
         elif self._last_call_ns < _QUICK_CALL_NS:
@@ -106,9 +108,9 @@ class UpstreamModel(Model):
         return call.send()
 
     def on_call_over(self, request: Request) -> None:
-        if sequence := request.correlation_id:
+        if sequence := request.envelope.correlation_id:
             if self._waiting[sequence]:
-                self.services.loop.call_soon(self._waiting[sequence].popleft().send)
+                self.upstream.loop.call_soon(self._waiting[sequence].popleft().send)
             else:
                 del self._waiting[sequence]
 

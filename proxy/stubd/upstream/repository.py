@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd.config.overrides import Override
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
+from stubd.repository.catalog import StillLoading
 from stubd.repository.entry import Entry
 from stubd.repository.repository import Repository
+from stubd.stubs.supervisor import Supervisor
 from stubd.upstream.connection import Upstream
 from stubd.upstream.latest import LatestVersion
 from stubd.upstream.model import UpstreamModel
 from stubd.upstream.ownership import check_local_backends, is_left_to_triton
 from stubd_shm.codes import Code
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
 
 class JoinedRepository(Repository):
     """A name that this server has a model for is never Triton's, loaded or not."""
 
-    def __init__(self, services: Services) -> None:
-        super().__init__(services)
-        check_local_backends(services.settings)
-        self._upstream = Upstream(services, self.publish)
+    def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
+        super().__init__(supervisor, add_layers)
+        check_local_backends(self._settings)
+        self._upstream = Upstream(self._factory)
         self._left: dict[Path, list[str]] = {}  # the models left to Triton, by repository
 
     def models(self) -> Iterator[Model]:
@@ -51,7 +50,7 @@ class JoinedRepository(Repository):
                 with suppress(KeyError):
                     return versions[int(version)]
         if not (upstream.is_fresh or upstream.problem or self.stopping) or not upstream.has_looked:
-            raise StillLoading(name, upstream.look_now())  # Triton may have just loaded it
+            raise StillLoading(upstream.look_now())  # Triton may have just loaded it
         raise self._missing(name, version)
 
     def versions_of(self, model: Model) -> list[Model]:
@@ -61,14 +60,11 @@ class JoinedRepository(Repository):
             return list(self._upstream.models.get(model.name, {model.version: model}).values())
         return super().versions_of(model)
 
-    async def is_model_ready(self, name: str, version: str = "") -> bool:
+    async def is_model_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
         if name not in self._entries:
             with suppress(ServingError):
-                try:
-                    self.find(name, version)
-                except StillLoading as loading:
-                    await loading.wait()
-        return await super().is_model_ready(name, version)
+                await self.find_when_loaded(name, version)
+        return await super().is_model_ready(name, version, namespace)
 
     async def is_ready(self) -> bool:
         if self._settings.strict_readiness:
@@ -108,7 +104,7 @@ class JoinedRepository(Repository):
             raise ServingError(f"model '{name}' is Triton's: send a config for it to Triton itself")
         await self._upstream.ask("RepositoryModelLoad", model_name=name)
         for model in self._upstream.models.get(name, {}).values():
-            model.revision += 1  # its weights may be new, which no config shows
+            model.revise()  # its weights may be new, which no config shows
         await self._await_change()
         return self.publish()
 

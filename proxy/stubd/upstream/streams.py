@@ -50,7 +50,7 @@ class StreamCall(Call):
     def withdraw(self, request: Request) -> None:
         self.channel.cancel(self)
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
+    def is_stuck(self, request: Request, stuck: Container[object]) -> bool:
         return False
 
     def on_message(self, message: Bytes) -> None:
@@ -83,7 +83,10 @@ class StreamCall(Call):
         )
         if self.held is None and not request.ended:
             self.held = 0  # nothing more is taken from Triton while the reader is far behind
-            when_read(self._model.services, request, partial(self.channel.let_go, self))
+            upstream = self._model.upstream
+            when_read(
+                upstream.settings, upstream.budget, request, partial(self.channel.let_go, self)
+            )
         return None
 
     def on_end(self, error: ServingError | None, *, by_triton: bool) -> None:

@@ -49,7 +49,7 @@ class UnaryCall(Call):
                 loan = self._loan = Loan(model, request)
                 placed, outputs = loan.place_inputs(), loan.place_outputs(outputs, size)
             if request.may_be_on_device:
-                on_host = model.services.memory.gpu.on_host
+                on_host = model.upstream.gpu.on_host
                 request.inputs = [
                     tensor if tensor[0] in placed else on_host(tensor) for tensor in request.inputs
                 ]
@@ -64,7 +64,7 @@ class UnaryCall(Call):
         if self.stream:
             self.channel.cancel(self)
 
-    def is_stuck(self, request: Request, stuck: Container[Request]) -> bool:
+    def is_stuck(self, request: Request, stuck: Container[object]) -> bool:
         return False
 
     def on_message(self, message: Bytes) -> None:
@@ -112,7 +112,10 @@ class UnaryCall(Call):
                 tensor = name, datatype, shape, raw[index]
             note(name, len(tensor[3]), rows)
             outputs.append(tensor)
-        if message.model_version != self._model.version_text or self._request.correlation_id:
+        if (
+            message.model_version != self._model.version_text
+            or self._request.envelope.correlation_id
+        ):
             self._model.latest.credit(self._request, message.model_version)
         parameters = codec.response_parameters(message) if message.parameters else None
         return Response(outputs, None, parameters)

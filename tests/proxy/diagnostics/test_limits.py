@@ -52,7 +52,7 @@ def test_inputs_are_bounded_in_count_and_repeats_go_first(server, tmp_path):
 def test_inputs_are_bounded_in_bytes(serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'serve' in sys.orig_argv:\n"
-        "    from stubd.diagnostics import recorder\n    recorder.MOST_BYTES = 3 << 20\n"
+        "    from stubd.crashes import recorder\n    recorder.MOST_BYTES = 3 << 20\n"
     )
     server = serve({"dies": DIES}, env={"PYTHONPATH": str(tmp_path)})
     crashes = []

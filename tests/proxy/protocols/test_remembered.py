@@ -77,6 +77,6 @@ def test_a_model_that_takes_any_names_keeps_few_of_them(role):
         for number in range(100):
             names = [f"{number}-{index}".ljust(256) for index in range(256)]
             inputs = [(name, "FP32", (0,), b"") for name in names]
-            signature.check(Probe(**{role: inputs if role == "inputs" else names}))
+            signature.check(Probe(**{role: inputs if role == "inputs" else tuple(names)}))
 
     assert bytes_kept_by(ask) < 4 << 20

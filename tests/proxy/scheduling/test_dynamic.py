@@ -97,7 +97,7 @@ def test_random_use_loses_nothing_keeps_order_and_passes_no_limit(seed):
         return bool(timeout) and now >= request.received_ns + timeout * US
 
     def take(full_only):
-        waiting.sort(key=lambda each: (each.priority, is_late(each), each.key))
+        waiting.sort(key=lambda each: (each.level, is_late(each), each.key))
         batch = batcher.take(0, now, full_only)
         assert batch == waiting[: len(batch)]
         assert sum(each.rows for each in batch) <= most
@@ -114,7 +114,7 @@ def test_random_use_loses_nothing_keeps_order_and_passes_no_limit(seed):
             asked = rng.randrange(5)
             request = Probe(now, rng.randint(1, most), rng.choice([1, 1, 1, 2]), priority=asked)
             level = asked if 1 <= asked <= 3 else 2
-            if limit and sum(each.priority == level for each in waiting) == limit:
+            if limit and sum(each.level == level for each in waiting) == limit:
                 with pytest.raises(Rejection):
                     add(batcher, request)
             else:

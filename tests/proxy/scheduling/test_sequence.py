@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from stubd.base.errors import ModelError, ServingError
-from stubd.inference.request import SEQUENCE_END as END
-from stubd.inference.request import SEQUENCE_START as START
+from stubd.inference.envelope import SEQUENCE_END as END
+from stubd.inference.envelope import SEQUENCE_START as START
 from stubd.inference.request import Response
 from stubd.scheduling.sequence import SequenceBatcher
 from stubd.scheduling.slots import Filler
@@ -123,9 +123,9 @@ class Simulation:
                 continue
             assert request not in self.ran
             self.ran.add(request)
-            if not request.flags & START:
+            if not request.envelope.flags & START:
                 previous, previous_place = self.memory[seat][request.previous]
-                assert previous.correlation_id == request.correlation_id
+                assert previous.envelope.correlation_id == request.envelope.correlation_id
                 assert place == previous_place or self.most_at_once == 3
             self.memory[seat][request] = request, place
             if self.stateful:
@@ -155,7 +155,7 @@ class Simulation:
         assert self.batcher.size == len(self.batcher.waiting())
         for seat in 0, 1:
             seated = {
-                each.correlation_id
+                each.envelope.correlation_id
                 for each in self.batcher.waiting()
                 if self.batcher.seat_of(each) == seat
             }

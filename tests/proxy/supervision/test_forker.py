@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from stubd.base.errors import StubDied
 from stubd.environments.choice import Environment
 from stubd.stubs import forker
-from stubd.stubs.crashes import StubDied
 from tests.support.models import model
 from tests.support.scraping import page
 from tests.support.waiting import wait_until

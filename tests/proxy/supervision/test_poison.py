@@ -2,10 +2,9 @@
 
 import pytest
 
-from stubd.base.errors import ModelError, ServingError
+from stubd.base.errors import ModelError, ServingError, StubDied
 from stubd.inference.request import Request, Response
 from stubd.scheduling.quarantine import Quarantine
-from stubd.stubs.crashes import StubDied
 from tests.support.faults import Stream, ask, faulty
 
 SECOND = 10**9

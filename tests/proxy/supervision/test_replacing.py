@@ -129,7 +129,7 @@ def test_a_pool_with_no_stub_is_healthy_and_starts_one_for_a_request(tmp_path, m
             cold.pool.go_cold()
             assert await cold.progress.until(lambda: not cold.stubs, 30)
             assert await runtime.repository.is_ready()
-            cold.infer(request)
+            runtime.frontend.gateway.submit(request, "m")
             await cold.drain(30)
             return request.responses
         finally:

@@ -16,7 +16,8 @@ from stubd.base.schemas import Message, service_pb
 from stubd.cli.client.tls import Tls
 from stubd.cli.client.values import Tell
 from stubd.embedded.arrays import Result, as_result
-from stubd.inference.request import Parameters, Tensor
+from stubd.inference.envelope import Parameters
+from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec
 from stubd.protocols.grpc.messages import plain_parameters, set_parameter
 from stubd.status.servers import find_servers, reachable, server_with_model

@@ -48,7 +48,7 @@ class GrpcConnection(FrameReader):
     def __init__(self, frontend: Frontend) -> None:
         super().__init__(frontend)
         # All the answers of one turn of the loop leave in one write.
-        self._flush_soon = once_a_turn(frontend.services.loop, self._flush)
+        self._flush_soon = once_a_turn(frontend.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
         self._outflow = Outflow(frontend, self._on_ended)
         self._farewell = Farewell(self)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from google.protobuf.json_format import ParseDict
+
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.base.schemas import Message
+from stubd.base.schemas import Message, config_pb
 from stubd.base.tasks import spawn
-from stubd.protocols import operations
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.messages import parse, plain_parameters
 from stubd.protocols.grpc.rpc import Bytes, Rpc
@@ -63,51 +64,56 @@ async def live(frontend: Frontend, request: Message) -> Fields:
 
 
 async def ready(frontend: Frontend, request: Message) -> Fields:
-    return {"ready": await frontend.repository.is_ready()}
+    return {"ready": await frontend.gateway.control("is_ready")}
 
 
 async def model_ready(frontend: Frontend, request: Message) -> Fields:
-    return {"ready": await frontend.repository.is_model_ready(request.name, request.version)}
+    return {
+        "ready": await frontend.gateway.control("is_model_ready", request.name, request.version)
+    }
 
 
 async def server_metadata(frontend: Frontend, request: Message) -> Fields:
-    return operations.server_metadata(frontend)
+    return dict(await frontend.gateway.control("server_metadata"))
 
 
 async def model_metadata(frontend: Frontend, request: Message) -> Fields:
-    return await operations.model_metadata(frontend, request.name, request.version)
+    return dict(await frontend.gateway.control("model_metadata", request.name, request.version))
 
 
 async def model_config(frontend: Frontend, request: Message) -> Fields:
-    return {"config": (await operations.find_model(frontend, request.name, request.version)).config}
+    config = await frontend.gateway.control("model_config", request.name, request.version)
+    return {"config": ParseDict(config, config_pb.ModelConfig())}
 
 
 async def statistics(frontend: Frontend, request: Message) -> Fields:
-    return await operations.statistics(frontend, request.name, request.version)
+    return dict(await frontend.gateway.control("statistics", request.name, request.version))
 
 
 async def index(frontend: Frontend, request: Message) -> Fields:
-    return {"models": frontend.repository.index(only_ready=request.ready)}
+    return {"models": await frontend.gateway.control("index", request.ready)}
 
 
 async def load(frontend: Frontend, request: Message) -> None:
-    await operations.load_model(frontend, request.model_name, plain_parameters(request.parameters))
+    await frontend.gateway.control(
+        "load_model", request.model_name, plain_parameters(request.parameters)
+    )
 
 
 async def unload(frontend: Frontend, request: Message) -> None:
-    await operations.unload_model(
-        frontend, request.model_name, plain_parameters(request.parameters)
+    await frontend.gateway.control(
+        "unload_model", request.model_name, plain_parameters(request.parameters)
     )
 
 
 async def log_settings(frontend: Frontend, request: Message) -> Fields:
-    settings = operations.log_settings(frontend, plain_parameters(request.settings))
+    settings = await frontend.gateway.control("log_settings", plain_parameters(request.settings))
     return {"settings": {key: {_LOG_FIELDS[type(value)]: value} for key, value in settings.items()}}
 
 
 async def trace_settings(frontend: Frontend, request: Message) -> Fields:
     changes = {key: list(setting.value) for key, setting in request.settings.items()}
-    settings = await operations.trace_settings(frontend, request.model_name, changes)
+    settings = await frontend.gateway.control("trace_settings", request.model_name, changes)
     return {
         "settings": {
             key: {"value": [value] if isinstance(value, str) else value}

@@ -63,4 +63,4 @@ class Farewell:
         self._connection.end_requests(ServingError(message, Code.UNAVAILABLE))
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        self._timers.append(self._connection.frontend.services.loop.call_later(seconds, action))
+        self._timers.append(self._connection.frontend.loop.call_later(seconds, action))

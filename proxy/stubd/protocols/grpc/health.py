@@ -9,16 +9,17 @@ import asyncio
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from stubd.base.errors import shutting_down
 from stubd.base.faults import as_serving_error
 from stubd.base.schemas import Message
-from stubd.protocols.frontend import Frontend, shutting_down
+from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.control import Fields, UnaryRpc, unary
 
 _LOOK_SECONDS = 0.5
 
 
 async def _check(frontend: Frontend, request: Message) -> Fields:
-    return {"status": "SERVING" if await frontend.repository.is_ready() else "NOT_SERVING"}
+    return {"status": "SERVING" if await frontend.gateway.control("is_ready") else "NOT_SERVING"}
 
 
 class _Watch(UnaryRpc):
@@ -34,7 +35,7 @@ class _Watch(UnaryRpc):
     async def answer(self, request: Message) -> None:
         frontend = self.connection.frontend
         try:
-            while not self.is_finished and not frontend.told_to_stop.is_set():
+            while not self.is_finished and frontend.patience is None:
                 self._tell(await _check(frontend, request))
                 await asyncio.sleep(_LOOK_SECONDS)
             self.wind_down()

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.schemas import service_pb
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
-from stubd.inference.model import Model
 from stubd.inference.request import Response
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Precedent
+from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Decoded
 from stubd.protocols.grpc.messages import (
     declared_size,
     fill_request,
@@ -26,9 +23,8 @@ from stubd.protocols.grpc.messages import (
 )
 from stubd.protocols.grpc.rpc import Bytes, Rpc
 from stubd.protocols.grpc.wire import guess_parts, size_without_tensors, varint
-from stubd.protocols.slicing import Outbox, Steps, when_loaded, while_wanted
+from stubd.protocols.slicing import Outbox, Steps, while_wanted
 from stubd.protocols.status import shortened
-from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
 if TYPE_CHECKING:
@@ -39,36 +35,31 @@ _ERROR_TAG, _RESPONSE_TAG = b"\x0a", b"\x12"  # in ModelStreamInferResponse
 
 
 class _GrpcRequest(ClientRequest):
-    __slots__ = ("model_name", "model_version", "rpc")
+    __slots__ = ("refusal_of_streams", "rpc")
 
     def __init__(self, rpc: _InferRpc) -> None:
         ClientRequest.__init__(self, rpc.connection.frontend)
         self.rpc = rpc
-        self.parameters = rpc.metadata.forwarded
-        self.model_name = self.model_version = ""
+        self.refusal_of_streams = rpc.refusal_of_streams
 
-    def read(self, message: Bytes) -> Model | None:
-        """Takes what the message asks for, and gives its model. None: it needs `read_in_steps`."""
-        precedents, parts = self.frontend.grpc_precedents, None
-        # Forwarded headers are not in the key.
-        if not self.parameters and (parts := guess_parts(message, LONGEST_KEY_BYTES)):
+    def read(self, message: Bytes) -> bool:
+        """Takes what the message asks for. Returns False if it needs `read_in_steps` instead."""
+        cache = self.frontend.grpc_decoded
+        if parts := guess_parts(message, LONGEST_KEY_BYTES):
             key, request_id, tensors = parts
-            if (precedent := precedents.get(key)) and precedent.extent == len(tensors):
-                self.id = request_id
-                model = self._find(*precedent.model)
-                precedent.repeat(self, tensors)
-                return model
+            if (decoded := cache.get(key)) and decoded.extent == len(tensors):
+                self._address(request_id, *decoded.model)
+                decoded.fill(self, tensors)
+                return True
         if len(message) > INLINE_BYTES and size_without_tensors(message) > INLINE_BYTES:
-            return None
+            return False
         fields, raw = parse_request(message)
-        self.id = fields.id
-        model = self._find(fields.model_name, fields.model_version)
+        self._address(fields.id, fields.model_name, fields.model_version)
         fill_request(self, fields, raw)
         is_usual = parts and len(self.inputs) == len(raw) and self.id == request_id
-        if is_usual and precedents.is_worth_one(key, self) and is_bare_request(key):
-            named = fields.model_name, fields.model_version
-            precedents[key] = Precedent(self, range(len(raw)), len(raw), named)
-        return model
+        if is_usual and cache.is_worth_keeping(key, self) and is_bare_request(key):
+            cache[key] = Decoded.of(self, range(len(raw)), len(raw))
+        return True
 
     def read_in_steps(self, message: Bytes) -> Steps[None]:
         """For a message with much beside its raw tensors, which means typed `contents`."""
@@ -76,37 +67,26 @@ class _GrpcRequest(ClientRequest):
             size_without_tensors(message), self.is_wanted, unpack_contents, memoryview(message)
         )
         fields = parse(service_pb.ModelInferRequest, rest)
-        self.id = fields.id
-        yield from when_loaded(partial(self._find, fields.model_name, fields.model_version))
+        self._address(fields.id, fields.model_name, fields.model_version)
         if refusal is not None:
             raise ServingError(refusal)
         self.charge(max(0, sum(map(len, raw)) - len(message)))  # a varint of 1 byte may become 8
         fill_request(self, fields, raw)
 
     def submit_in_steps(self) -> Steps[None]:
-        yield from self.prepare_inputs(self.model_name)
-        # The model may have been reloaded meanwhile.
-        model = yield from when_loaded(partial(self._find, self.model_name, self.model_version))
-        model.infer(self)
+        yield from self.prepare_inputs()
+        self.submit(self.rpc.metadata.forwarded)
 
     def is_wanted(self) -> bool:
         return not self.rpc.is_finished
 
-    def _find(self, name: str, version: str) -> Model:
-        model = self.frontend.model_to_run(name, version)
-        self.model_name = name  # not before: responses cache it, and it could be any text
-        self.model_version = version
-        if model.decoupled and not self.rpc.streams:
-            raise ServingError(
-                "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
-                "ModelStreamInfer.",
-                Code.UNSUPPORTED,
-            )
-        return model
+    def _address(self, request_id: str, name: str, version: str) -> None:
+        self.id, self.model_name, self.model_version = request_id, name, version
+        self.model = self.look_up_model()
 
     def deliver(self, response: Response, is_due: bool = False) -> None:
         """`is_due`: the response comes from the outbox, so it is as asked and next in order."""
-        if (self.classes or self.places or self.rpc.outbox) and not is_due:
+        if (self.envelope.classes or self.places or self.rpc.outbox) and not is_due:
             if response.final:  # those before it count as backlog, which holds up their sender
                 self.frontend.budget.used += response.size
                 self.charged += response.size
@@ -142,33 +122,32 @@ class _GrpcRequest(ClientRequest):
         return self.rpc.metadata.headers
 
     def encode(self, response: Response, final: bool | None) -> list[Bytes]:
-        if response.outputs is None or self.model is None:
-            return response_parts(self.model_name, "", self.id, (), response.parameters, final)
-        outputs, version = response.outputs, self.model.version_text
-        return response_parts(
-            self.model_name, version, self.id, outputs, response.parameters, final
-        )
+        # Only a model's own name: layouts are cached, and the client's could be any text.
+        name = self.model.name if self.model else ""
+        version = self.model.version_text if self.model and response.outputs is not None else ""
+        outputs = response.outputs or ()
+        return response_parts(name, version, self.id, outputs, response.parameters, final)
 
 
 class _InferRpc(Rpc):
-    __slots__ = ("_preparing", "is_half_closed", "outbox", "requests", "was_asked")
-    streams = False
+    __slots__ = ("is_half_closed", "outbox", "requests", "was_asked")
+    refusal_of_streams = (
+        "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
+        "ModelStreamInfer."
+    )
 
     def __init__(self, connection: GrpcConnection, stream: int, metadata: Metadata) -> None:
         Rpc.__init__(self, connection, stream, metadata)
         self.requests: set[_GrpcRequest] = set()
         self.is_half_closed = self.was_asked = False
         self.outbox: Outbox | None = None  # from the first response that needs one
-        self._preparing: asyncio.Future[None] | None = None  # a request that is not yet queued
 
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
         raise NotImplementedError
 
     def on_message(self, message: Bytes) -> None:
-        if self.was_asked and not self.streams:
+        if self.was_asked and self.refusal_of_streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
-        if self._preparing is not None:
-            raise StillLoading("", self._preparing)  # a stream's requests keep their order
         request = _GrpcRequest(self)
         # What has been counted is for this message, and for any that wait behind it.
         budget, size = request.frontend.budget, len(message)
@@ -177,32 +156,28 @@ class _InferRpc(Rpc):
         request.charged = size + REQUEST_OVERHEAD_BYTES
         budget.used += request.charged - counted  # `model_to_run` checks the sum
         try:
-            model = request.read(message)
+            is_read = request.read(message)
             self.was_asked = True
             self.requests.add(request)
-            if model is None:
+            if not is_read:
                 self._prepare(request, request.read_in_steps(message), request.submit_in_steps())
             elif request.unread or (len(message) > INLINE_BYTES and request.has_strings_to_count()):
                 self._prepare(request, request.submit_in_steps())
             else:
-                model.infer(request)
-        except StillLoading:
-            budget.used -= request.charged - counted
-            self.charged += counted
-            raise
+                request.submit(self.metadata.forwarded)
         except Exception as error:
             request.cancel(as_serving_error(error))
-            if self.backlog() > request.frontend.settings.stream_buffer_bytes:
-                budget.check_room(0)  # refusals that nobody reads would pile up without end
+        if request.ended and self.backlog() > request.frontend.settings.stream_buffer_bytes:
+            budget.check_room(0)  # refusals that nobody reads would pile up without end
 
     def _prepare(self, request: _GrpcRequest, *stages: Steps[None]) -> None:
         def run_stages() -> Steps[None]:
-            self._preparing = done = request.frontend.services.loop.create_future()
+            self.preparing = done = request.frontend.loop.create_future()
             try:
                 for stage in stages:
                     yield from stage
             finally:
-                self._preparing = None
+                self.preparing = None
                 done.set_result(None)
 
         request.frontend.slicer.run(run_stages(), request.cancel, request.is_wanted)
@@ -236,7 +211,7 @@ class UnaryInfer(_InferRpc):
 
 class StreamInfer(_InferRpc):
     __slots__ = ()
-    streams = True
+    refusal_of_streams = ""
 
     def on_half_close(self) -> None:
         self.is_half_closed = True
@@ -247,7 +222,7 @@ class StreamInfer(_InferRpc):
         error = response.error
         if error is not None and self.metadata.errors_end_stream:
             return self.fail(error)
-        if error is not None or response.outputs is not None or request.wants_empty_final:
+        if error is not None or response.outputs is not None or request.envelope.wants_empty_final:
             parts = request.encode(response, response.final)
             parts.insert(0, _RESPONSE_TAG + varint(sum(map(len, parts))))
             if error is not None:

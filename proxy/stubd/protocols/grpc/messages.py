@@ -11,12 +11,14 @@ from google.protobuf.message import DecodeError
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import Message, service_pb
-from stubd.inference.request import Parameters, Tensor
+from stubd.inference.envelope import Envelope, Parameters
+from stubd.inference.request import Tensor
 from stubd.inference.signature import element_count, shape_text, unknown_datatype
 from stubd.inference.values import pack_typed
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.protocols.grpc.wire import before_tensors, end_of_tensors, split_request, varint
+from stubd.protocols.parameters import Fields, read_parameters
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.messages import INLINE_BYTES
 
@@ -112,8 +114,9 @@ def is_bare_request(data: bytes) -> bool:
 
 
 def fill_request(request: ClientRequest, message: Message, raw: Sequence[Bytes]) -> None:
+    fields: Fields = {}
     if parameters := message.parameters:
-        request.take_parameters(plain_parameters(parameters))
+        read_parameters(plain_parameters(parameters), fields)
     inputs, used = [], 0
     for entry in message.inputs:
         name, data = entry.name, None
@@ -134,10 +137,12 @@ def fill_request(request: ClientRequest, message: Message, raw: Sequence[Bytes])
         )
     request.inputs = inputs
     if outputs := message.outputs:
-        request.outputs = [entry.name for entry in outputs]
+        fields["outputs"] = tuple([entry.name for entry in outputs])
         for entry in outputs:
             if parameters := entry.parameters:
-                request.take_output_parameters(entry.name, plain_parameters(parameters))
+                request.read_output_parameters(entry.name, plain_parameters(parameters), fields)
+    if fields:
+        request.envelope = Envelope(**fields)
 
 
 def _given_twice(name: str, model_name: str) -> ServingError:

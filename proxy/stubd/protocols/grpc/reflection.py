@@ -10,7 +10,7 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import shutting_down
 from stubd.base.schemas import Message, config_pb, service_pb
 from stubd.protocols.grpc.control import Fields
 from stubd.protocols.grpc.messages import parse
@@ -68,7 +68,7 @@ class _Reflection(Rpc):
         self.finish()
 
     def wind_down(self) -> None:
-        self.fail(ServingError("the server is shutting down", Code.UNAVAILABLE))
+        self.fail(shutting_down())
 
 
 def _answer(request: Message) -> Fields:

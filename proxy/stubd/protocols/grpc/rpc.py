@@ -14,7 +14,7 @@ from collections import deque
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.tasks import spawn
 from stubd.protocols.compression import WINDOW_BITS, deflate
@@ -67,6 +67,7 @@ class Rpc:
         "connection",
         "is_finished",
         "metadata",
+        "preparing",
         "stream",
     )
 
@@ -75,6 +76,7 @@ class Rpc:
         self.stream = stream
         self.metadata = metadata
         self.is_finished = self._has_headers = False
+        self.preparing: asyncio.Future[None] | None = None  # a request that is not yet submitted
         self.charged = 0  # bytes in flight that no request has taken over
         self._prefix = b""  # of the message that is arriving
         self._message: memoryview | None = None
@@ -105,7 +107,7 @@ class Rpc:
             return self._finish(_status(self.metadata.refusal), self.metadata.refusal_head)
         if self.metadata.timeout is not None:
             error = ServingError("Deadline Exceeded", Code.DEADLINE_EXCEEDED)
-            loop = self.connection.frontend.services.loop
+            loop = self.connection.frontend.loop
             self._deadline = loop.call_later(self.metadata.timeout, self.fail, error)
         if half_closed:
             self.receive(b"", 0, 0, True)
@@ -220,11 +222,8 @@ class Rpc:
         self.charged -= size
 
     def _arrive(self, compressed: bool, message: Bytes) -> None:
-        if self._queue is None and not compressed:
-            try:
-                return self.on_message(message)
-            except StillLoading:
-                pass
+        if self._queue is None and self.preparing is None and not compressed:
+            return self.on_message(message)
         if self._queue is None:
             self._queue = deque()
             spawn(self._work_off(self._queue))
@@ -233,7 +232,7 @@ class Rpc:
         return self._queue.append((compressed, message))
 
     async def _work_off(self, queue: deque[tuple[bool, Bytes] | None]) -> None:
-        """Keeps a stream's order while a message waits for zlib, or for its model to load."""
+        """Keeps a stream's order while a message waits for zlib, or for the request before it."""
         try:
             while queue and not self.is_finished:
                 if (item := queue.popleft()) is None:
@@ -241,12 +240,10 @@ class Rpc:
                     continue
                 self._refund(_QUEUED_OVERHEAD_BYTES)
                 message = await self._inflate(item[1]) if item[0] else item[1]
-                while not self.is_finished:
-                    try:
-                        self.on_message(message)
-                        break
-                    except StillLoading as loading:
-                        await loading.wait()
+                if self.preparing is not None:
+                    await asyncio.wait([self.preparing])
+                if not self.is_finished:
+                    self.on_message(message)
                 if queue and not self.connection.frontend.turns.has_time():
                     await asyncio.sleep(0)
         except Exception as error:

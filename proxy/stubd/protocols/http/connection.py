@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import cast
 
-from stubd.base.errors import ServingError, StillLoading
+from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.memo import Memo
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
@@ -98,7 +98,7 @@ class HttpConnection(Connection):
             if not self._is_over:
                 self.wind_down(patience)
 
-        self.frontend.services.loop.call_later(patience, look_again)
+        self.frontend.loop.call_later(patience, look_again)
 
     def end_requests(self, error: ServingError) -> None:
         if self._is_midway():
@@ -289,10 +289,8 @@ class HttpConnection(Connection):
         try:
             if not self.is_lost:
                 handler(self, head, body)
-        except StillLoading as loading:
-            loading.then(lambda: self.attempt(handler, head, body))
         except Exception as error:
-            if (request := self.request) is not None and request.model is not None:
+            if (request := self.request) is not None and not request.ended:
                 request.cancel(as_serving_error(error))  # a model has it, and must let it go
             else:
                 self.reply_error(as_serving_error(error))
@@ -345,7 +343,7 @@ class HttpConnection(Connection):
     def stream(self, data: bytes) -> None:
         """All that is streamed in one turn of the loop goes out as one chunk."""
         if not self._stream:
-            self.frontend.services.loop.call_soon(self._write_chunk)
+            self.frontend.loop.call_soon(self._write_chunk)
         self._stream.append(data)
 
     def end_stream(self) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.config.overrides import FILE_PREFIX
-from stubd.protocols import operations
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.http.head import HttpError
 from stubd.protocols.http.json_data import expect
@@ -22,37 +21,37 @@ async def live(frontend: Frontend, document: Document) -> Any:
 
 
 async def ready(frontend: Frontend, document: Document) -> Any:
-    if not await frontend.repository.is_ready():
+    if not await frontend.gateway.control("is_ready"):
         raise HttpError("the server is not ready", 400)
     return {"ready": True}
 
 
 async def model_ready(frontend: Frontend, document: Document, name: str, version: str) -> None:
-    if not await frontend.repository.is_model_ready(name, version):
+    if not await frontend.gateway.control("is_model_ready", name, version):
         raise HttpError(f"model '{name}' is not ready", 400)
 
 
 async def server_metadata(frontend: Frontend, document: Document) -> Any:
-    return operations.server_metadata(frontend)
+    return await frontend.gateway.control("server_metadata")
 
 
 async def model_metadata(frontend: Frontend, document: Document, name: str, version: str) -> Any:
-    return await operations.model_metadata(frontend, name, version)
+    return await frontend.gateway.control("model_metadata", name, version)
 
 
 async def model_config(frontend: Frontend, document: Document, name: str, version: str) -> Any:
-    return await operations.model_config(frontend, name, version)
+    return await frontend.gateway.control("model_config", name, version)
 
 
 async def statistics(
     frontend: Frontend, document: Document, name: str = "", version: str = ""
 ) -> Any:
-    return await operations.statistics(frontend, name, version)
+    return await frontend.gateway.control("statistics", name, version)
 
 
 async def index(frontend: Frontend, document: Document) -> Any:
-    return frontend.repository.index(
-        only_ready=expect(bool, document.get("ready", False), "'ready'")
+    return await frontend.gateway.control(
+        "index", expect(bool, document.get("ready", False), "'ready'")
     )
 
 
@@ -64,15 +63,15 @@ async def load(frontend: Frontend, document: Document, name: str) -> None:
                 parameters[key] = base64.b64decode(expect(str, value, f"'{key}'"))
             except (binascii.Error, ValueError) as error:
                 raise ServingError(f"'{key}' is not valid base64: {error}") from None
-    await operations.load_model(frontend, name, parameters)
+    await frontend.gateway.control("load_model", name, parameters)
 
 
 async def unload(frontend: Frontend, document: Document, name: str) -> None:
-    await operations.unload_model(frontend, name, _parameters(document))
+    await frontend.gateway.control("unload_model", name, _parameters(document))
 
 
 async def log_settings(frontend: Frontend, document: Document) -> Any:
-    return operations.log_settings(frontend, document)
+    return await frontend.gateway.control("log_settings", document)
 
 
 async def trace_settings(frontend: Frontend, document: Document, name: str = "") -> Any:
@@ -80,7 +79,7 @@ async def trace_settings(frontend: Frontend, document: Document, name: str = "")
     for key, value in document.items():
         values = [] if value is None else value if isinstance(value, list) else [value]
         changes[key] = [each if isinstance(each, str) else reprlib.repr(each) for each in values]
-    return await operations.trace_settings(frontend, name, changes)
+    return await frontend.gateway.control("trace_settings", name, changes)
 
 
 async def region_status(frontend: Frontend, document: Document, name: str) -> Any:

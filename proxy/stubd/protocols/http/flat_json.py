@@ -9,14 +9,14 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from stubd.base.errors import ServingError
-from stubd.inference.model import Model
+from stubd.inference.gateway import ModelInfo
 from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec, fits, shape_text
 from stubd.inference.values import as_objects, datatype_for, finite_float
-from stubd.protocols.client_request import SERVER_PARAMETERS
 from stubd.protocols.http.head import Body
 from stubd.protocols.http.json_data import pack_values
 from stubd.protocols.http.large_json import check_few_values
+from stubd.protocols.parameters import SERVER_PARAMETERS
 
 Members = list[tuple[str, Any]]
 
@@ -30,7 +30,7 @@ class Form(NamedTuple):
     is_batched: bool
 
     @classmethod
-    def of(cls, model: Model) -> Form:
+    def of(cls, model: ModelInfo) -> Form:
         signature = model.signature
         return cls(model.name, signature.inputs, signature.is_open, signature.max_rows > 0)
 

@@ -10,14 +10,14 @@ import orjson
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.inference.model import Model
+from stubd.inference.envelope import Envelope
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.http.answers import JSON, error_json
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.flat_json import Form, Members, in_parameters, read, read_large
 from stubd.protocols.http.head import Body, Head
-from stubd.protocols.http.infer import HttpRequest, model_of
+from stubd.protocols.http.infer import HttpRequest
 from stubd.protocols.http.json_data import (
     check_json_size,
     expect,
@@ -32,51 +32,52 @@ from stubd.protocols.http.large_json import (
     light_json,
     stream_in_steps,
 )
-from stubd.protocols.slicing import LIGHT_COST, Outbox, Steps, when_loaded
+from stubd.protocols.parameters import Fields, read_parameters
+from stubd.protocols.slicing import LIGHT_COST, Outbox, Steps
 from stubd.protocols.status import HTTP_STATUS
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 def generate(connection: HttpConnection, head: Head, body: Body) -> None:
-    _Generation(connection, head).start(model_of(connection, head), body)
+    _Generation(connection, head).start(body)
 
 
 def generate_stream(connection: HttpConnection, head: Head, body: Body) -> None:
-    _EventStream(connection, head).start(model_of(connection, head), body)
+    _EventStream(connection, head).start(body)
 
 
 class _FlatRequest(HttpRequest):
     __slots__ = ()
 
-    def start(self, model: Model, body: Body) -> None:
-        if len(body) <= LIGHT_COST:
-            self._submit(model, *read(Form.of(model), body))
+    def start(self, body: Body) -> None:
+        if len(body) <= LIGHT_COST and (model := self.look_up_model()):
+            self._send_read(*read(Form.of(model), body))
         else:
-            check_json_size(body)
-            in_steps(self.connection, self._start_in_steps(Form.of(model), body))
+            in_steps(self.connection, self._start_in_steps(body))
 
-    def _start_in_steps(self, form: Form, body: Body) -> Steps[None]:
+    def _start_in_steps(self, body: Body) -> Steps[None]:
+        form = Form.of((yield from self.loaded_model()))
+        check_json_size(body)
         connection, is_heavy = self.connection, len(body) > HEAVY_BYTES
         reader = read_large if is_heavy else read
         inputs, others = yield from convert(connection, len(body), reader, form, body)
         if is_heavy:
             connection.charge(sum(len(tensor[3]) for tensor in inputs))
-        # It may have been reloaded meanwhile.
-        model = yield from when_loaded(lambda: model_of(connection, self.head))
-        self._submit(model, inputs, others)
+        self._send_read(inputs, others)
 
-    def _submit(self, model: Model, inputs: list[Tensor], others: Members) -> None:
+    def _send_read(self, inputs: list[Tensor], others: Members) -> None:
+        fields: Fields = {}
         for name, value in others:
             if name == "id":
                 self.id = expect(str, value, "'id'")
             elif name != "parameters":
-                self.take_parameters({name: value})
+                read_parameters({name: value}, fields)
             else:
                 with in_parameters():
-                    self.take_parameters(value)
-        self.inputs, self.has_counted_strings = inputs, True
-        self.submit_to(model)
+                    read_parameters(value, fields)
+        self.inputs, self.envelope, self.has_counted_strings = inputs, Envelope(**fields), True
+        self.send_on()
 
     def as_json(self, outputs: Sequence[Tensor], response: Response, render: Render) -> bytes:
         assert self.model is not None
@@ -149,6 +150,8 @@ class _EventStream(_FlatRequest):
         return super().backlog() + self._outbox.size
 
     def deliver(self, response: Response) -> None:
+        if response.error is not None and not self.was_accepted:
+            return self.connection.reply_error(response.error)
         if not self._outbox.size:
             try:
                 return self._send(response)

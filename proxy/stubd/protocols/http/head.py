@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import httptools
 
 from stubd.base.errors import ServingError
-from stubd.inference.request import Parameters
+from stubd.inference.envelope import Parameters
 from stubd.protocols.compression import WINDOW_BITS
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -14,11 +14,12 @@ import orjson
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.inference.model import Model
+from stubd.inference.envelope import Envelope
+from stubd.inference.gateway import ModelInfo
 from stubd.inference.request import Response, Tensor
 from stubd.inference.signature import shape_text
 from stubd.protocols.client_request import ClientRequest
-from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Precedent
+from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Decoded
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import reply_encoded
@@ -31,13 +32,14 @@ from stubd.protocols.http.json_data import (
     parse_object,
 )
 from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
-from stubd.protocols.slicing import Steps, when_loaded
-from stubd_shm.codes import Code
+from stubd.protocols.parameters import Fields, read_parameters
+from stubd.protocols.slicing import Steps
 from stubd_shm.datatypes import BY_NAME
 from stubd_shm.messages import INLINE_BYTES
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _LEADING_ID = re.compile(rb'\{"id": ?"([ !#-\[\]-~]*)",')  # with nothing to unescape
+_BINARY_ANSWER = Envelope(binary_by_default=True)
 _AS_JSON, _IN_REGION = -1, -2  # in place of the size of an output's binary data
 
 
@@ -45,10 +47,10 @@ class HttpRequest(ClientRequest):
     __slots__ = ("connection", "head")
 
     def __init__(self, connection: HttpConnection, head: Head) -> None:
-        ClientRequest.__init__(self, connection.frontend)
+        name, version = head.arguments["name"], head.arguments["version"]
+        ClientRequest.__init__(self, connection.frontend, name, version)
         self.connection = connection
         self.head = head
-        self.parameters = head.forwarded
 
     def backlog(self) -> int:
         return self.connection.backlog()
@@ -62,131 +64,134 @@ class HttpRequest(ClientRequest):
     def is_wanted(self) -> bool:
         return not self.connection.is_lost
 
-    def submit_to(self, model: Model) -> None:
+    def send_on(self) -> None:
         self.connection.request = self
-        model.infer(self)
+        self.submit(self.head.forwarded)
 
-
-def model_of(connection: HttpConnection, head: Head) -> Model:
-    return connection.frontend.model_to_run(head.arguments["name"], head.arguments["version"])
+    def loaded_model(self) -> Steps[ModelInfo]:
+        return self.frontend.loaded_model(self.model_name, self.model_version)
 
 
 def infer(connection: HttpConnection, head: Head, body: Body) -> None:
-    model = model_of(connection, head)
-    if model.decoupled:
-        raise ServingError(
-            "HTTP end point doesn't support models with decoupled transaction policy. Use "
-            "generate_stream, or a gRPC stream.",
-            Code.UNSUPPORTED,
-        )
-    Inference(connection, head).start(model, body)
+    request = Inference(connection, head)
+    request.start(request.look_up_model(), body)
 
 
 class Inference(HttpRequest):
     __slots__ = ()
+    refusal_of_streams = (
+        "HTTP end point doesn't support models with decoupled transaction policy. Use "
+        "generate_stream, or a gRPC stream."
+    )
 
-    def start(self, model: Model, body: Body) -> None:
+    def start(self, model: ModelInfo | None, body: Body) -> None:
         json_length = self.head.json_length
         if json_length is None:
             self.has_counted_strings = True  # they are packed here
-            self.read(model, parse_object(body), b"")
+            self.read(parse_object(body), b"")
         elif json_length == 0:
-            self.inputs, self.binary_by_default = [_raw_input(model, body)], True
+            if model is None:
+                return in_steps(self.connection, self.start_when_loaded(body))
+            self.inputs, self.envelope = [_raw_input(model, body)], _BINARY_ANSWER
         elif json_length <= len(body):
-            self._read_binary(model, body[:json_length], body[json_length:])
+            self._read_binary(body[:json_length], body[json_length:])
         else:
             raise ServingError(
                 f"Inference-Header-Content-Length is {json_length}, but the whole body has only "
                 f"{len(body)} bytes"
             )
         if self.unread or (len(body) > INLINE_BYTES and self.has_strings_to_count()):
-            in_steps(self.connection, self._submit_in_steps(model.name))
-        else:
-            self.submit_to(model)
+            return in_steps(self.connection, self._submit_in_steps())
+        return self.send_on()
 
-    def _submit_in_steps(self, model_name: str) -> Steps[None]:
-        yield from self.prepare_inputs(model_name)
-        # The model may have been reloaded meanwhile.
-        self.submit_to((yield from when_loaded(partial(model_of, self.connection, self.head))))
+    def start_when_loaded(self, body: Body) -> Steps[None]:
+        self.start((yield from self.loaded_model()), body)
 
-    def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
-        if len(text) > LONGEST_KEY_BYTES or self.parameters:  # forwarded, so not in the key
-            return self.read(model, parse_object(text), binary)
+    def _submit_in_steps(self) -> Steps[None]:
+        yield from self.prepare_inputs()
+        self.send_on()
+
+    def _read_binary(self, text: Body, binary: Body) -> None:
+        if len(text) > LONGEST_KEY_BYTES:
+            return self.read(parse_object(text), binary)
         if found := _LEADING_ID.match(text):
             request_id, key = found[1].decode(), b"{" + text[found.end() :]
         else:
             request_id, key = "", text if type(text) is bytes else bytes(text)
-        precedents = self.frontend.http_precedents
-        if (precedent := precedents.get(key)) and precedent.extent == len(binary):
+        cache = self.frontend.http_decoded
+        if (decoded := cache.get(key)) and decoded.extent == len(binary):
             self.id = request_id
-            return precedent.repeat(self, binary)
-        self.read(model, parse_object(text), binary)
-        if self.id == request_id and precedents.is_worth_one(key, self):
+            return decoded.fill(self, binary)
+        self.read(parse_object(text), binary)
+        if self.id == request_id and cache.is_worth_keeping(key, self):
             bounds = [0, *accumulate([len(tensor[3]) for tensor in self.inputs])]
             # None of its data was in the JSON or in a region, and the key hides no second id.
             if bounds[-1] == len(binary) and not (request_id and parse_object(key).get("id")):
-                precedents[key] = Precedent(self, starmap(slice, pairwise(bounds)), len(binary))
+                cache[key] = Decoded.of(self, starmap(slice, pairwise(bounds)), len(binary))
         return None
 
-    def read(self, model: Model, document: dict[str, Any], binary: Body) -> None:
+    def read(self, document: dict[str, Any], binary: Body) -> None:
         if "id" in document:
             self.id = expect(str, document["id"], "'id'")
+        fields: Fields = {}
         if parameters := document.get("parameters"):
-            self.take_parameters(expect(dict, parameters, "'parameters'"))
-        inputs, position = [], 0
-        for entry in expect(list, document.get("inputs"), f"'inputs' for model '{model.name}'"):
-            name, datatype, shape, parameters = described_input(model.name, entry)
+            read_parameters(expect(dict, parameters, "'parameters'"), fields)
+        model, inputs, position = self.model_name, [], 0
+        for entry in expect(list, document.get("inputs"), f"'inputs' for model '{model}'"):
+            name, datatype, shape, parameters = described_input(model, entry)
             size = parameters.get("binary_data_size") if parameters else None
             if size is None:
-                data = self._other_data(model, entry, shape)
+                data = self._other_data(entry, shape)
             elif type(size) is int and 0 <= size <= len(binary) - position and "data" not in entry:
                 data = binary[position : position + size]
                 position += size
             else:
-                expect(int, size, f"'binary_data_size' of input '{name}' for model '{model.name}'")
+                expect(int, size, f"'binary_data_size' of input '{name}' for model '{model}'")
                 raise ServingError(
-                    f"unexpected size for input '{name}' for model '{model.name}': it has "
+                    f"unexpected size for input '{name}' for model '{model}': it has "
                     f"binary_data_size {size}{' and also data' * ('data' in entry)}, and "
                     f"{len(binary) - position} bytes of binary data are left for it"
                 )
             inputs.append((name, datatype, shape, data))
         if position != len(binary):
             raise ServingError(
-                f"unexpected additional input data for model '{model.name}': the inputs account "
+                f"unexpected additional input data for model '{model}': the inputs account "
                 f"for {position} of {len(binary)} bytes of binary data"
             )
         self.inputs = inputs
         if outputs := document.get("outputs"):
-            self._read_outputs(expect(list, outputs, "'outputs'"))
+            self._read_outputs(expect(list, outputs, "'outputs'"), fields)
+        if fields:
+            self.envelope = Envelope(**fields)
 
-    def _other_data(self, model: Model, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
+    def _other_data(self, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
         if entry.get("parameters"):
             name = entry["name"]
             if "data" in entry and "shared_memory_region" in entry["parameters"]:
-                subject = f"input '{name}' for model '{model.name}'"
+                subject = f"input '{name}' for model '{self.model_name}'"
                 raise ServingError(f"{subject} has both 'data' and 'shared_memory_region'")
             if (data := self.input_from_region(name, entry["parameters"])) is not None:
                 return data
-        return input_data(model.name, entry, shape)
+        return input_data(self.model_name, entry, shape)
 
-    def _read_outputs(self, entries: list[Any]) -> None:
-        self.binary = choices = {}
+    def _read_outputs(self, entries: list[Any], fields: Fields) -> None:
+        fields["binary"] = choices = {}
         for entry in entries:
             name = expect(str, expect(dict, entry, "an output").get("name"), "an output's 'name'")
-            binary = self.binary_by_default
+            binary = fields.get("binary_by_default", False)
             if parameters := entry.get("parameters"):
                 parameters = expect(dict, parameters, "an output's 'parameters'")
                 binary = expect(bool, parameters.get("binary_data", binary), "'binary_data'")
                 if len(parameters) > ("binary_data" in parameters):
-                    self.take_output_parameters(name, parameters)
+                    self.read_output_parameters(name, parameters, fields)
             choices[name] = binary
-        self.outputs = list(choices)
+        fields["outputs"] = tuple(choices)
 
     def deliver(self, response: Response) -> None:
         connection = self.connection
         if response.error is not None:
             return connection.reply_error(response.error)
-        if self.classes or self.places:
+        if self.envelope.classes or self.places:
             return in_steps(connection, self._reply_in_steps(response))
         try:
             text, binary = self.encode(response.outputs or (), response, light_json)
@@ -209,7 +214,11 @@ class Inference(HttpRequest):
     def encode(
         self, outputs: Sequence[Tensor], response: Response, render: Render
     ) -> tuple[bytes, list[Body]]:
-        model, choices, by_default = self.model, self.binary, self.binary_by_default
+        model, choices, by_default = (
+            self.model,
+            self.envelope.binary,
+            self.envelope.binary_by_default,
+        )
         assert model is not None
         described, binary, arrays = [], [], []
         for tensor in outputs:
@@ -252,7 +261,7 @@ def _layout(
     return model_json[1:-1] + b",", first, rest
 
 
-def _raw_input(model: Model, body: Body) -> Tensor:
+def _raw_input(model: ModelInfo, body: Body) -> Tensor:
     """The whole body as the model's only input."""
     signature = model.signature
     if len(signature.inputs) != 1:

@@ -18,13 +18,13 @@ import orjson
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.inference.model import Model
+from stubd.inference.gateway import ModelInfo
 from stubd.inference.request import Response
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
-from stubd.protocols.http.infer import Inference, model_of
+from stubd.protocols.http.infer import Inference
 from stubd.protocols.http.json_data import expect, parse_object
-from stubd.protocols.http.large_json import Gaps, stream_in_steps
+from stubd.protocols.http.large_json import Gaps, in_steps, stream_in_steps
 from stubd.protocols.regions.registry import Place
 from stubd.protocols.slicing import Outbox, Steps
 from stubd_shm.codes import Code
@@ -36,19 +36,12 @@ _ALIGNMENT = 64
 
 
 def infer_stream(connection: HttpConnection, head: Head, body: Body) -> None:
-    model = model_of(connection, head)
-    # Shims come in by this door. Sent on to a shim, a request would come back for ever.
-    if "STUBD_ADDRESS" in model.config.parameters:
-        raise ServingError(
-            f"stubd does not run model '{model.name}', and its upstream Triton has only a shim for "
-            "it. Add the model to stubd's repository; a native one needs --local-backend too.",
-            Code.NOT_FOUND,
-        )
-    _FramedInference(connection, head).start(model, body)
+    in_steps(connection, _FramedInference(connection, head).start_when_loaded(body))
 
 
 class _FramedInference(Inference):
     __slots__ = ("_has_begun", "_outbox", "_room")
+    refusal_of_streams = ""
 
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
@@ -56,20 +49,32 @@ class _FramedInference(Inference):
         self._outbox = Outbox(self.frontend.slicer)
         self._room: Place | None = None  # what is left of the client's `output_region`
 
-    def read(self, model: Model, document: dict[str, Any], binary: Body) -> None:
-        super().read(model, document, binary)
+    def start(self, model: ModelInfo | None, body: Body) -> None:
+        # Shims use this route. A request that went on to a shim would come back for ever.
+        if model is not None and "STUBD_ADDRESS" in model.parameters:
+            raise ServingError(
+                f"stubd does not run model '{model.name}', and its upstream Triton has only a shim "
+                "for it. Add the model to stubd's repository; a native one needs --local-backend "
+                "too.",
+                Code.NOT_FOUND,
+            )
+        super().start(model, body)
+
+    def read(self, document: dict[str, Any], binary: Body) -> None:
+        super().read(document, binary)
         if self.places:
             raise ServingError("infer_stream takes one 'output_region', not a region for an output")
         if "output_region" in document:
             where = expect(dict, document["output_region"], "'output_region'")
             self._room = self.frontend.regions.place("output_region", where)
 
-    def _read_binary(self, model: Model, text: Body, binary: Body) -> None:
-        self.read(model, parse_object(text), binary)  # a precedent would lack the output_region
+    def _read_binary(self, text: Body, binary: Body) -> None:
+        self.read(parse_object(text), binary)  # the decode cache would lack the output_region
 
-    def submit_to(self, model: Model) -> None:
-        super().submit_to(model)
-        self.begin()
+    def send_on(self) -> None:
+        super().send_on()
+        if not self.ended:
+            self.begin()
 
     def backlog(self) -> int:
         return super().backlog() + self._outbox.size
@@ -80,9 +85,11 @@ class _FramedInference(Inference):
             self.connection.begin_stream(200, _CONTENT_TYPE)
 
     def deliver(self, response: Response) -> None:
-        self.begin()
         fail = self.connection.reply_error
-        self._outbox.add(self._send(response), response.size, fail, self.is_wanted)
+        if response.error is not None and not (self.was_accepted or self._has_begun):
+            return fail(response.error)
+        self.begin()
+        return self._outbox.add(self._send(response), response.size, fail, self.is_wanted)
 
     def _send(self, response: Response) -> Steps[None]:
         frame: dict[str, Any] = {"final": response.final}
@@ -110,7 +117,11 @@ class _FramedInference(Inference):
         self.places = {}
         for name, _, _, data in response.outputs or ():
             room = self._room
-            if room and INLINE_BYTES < len(data) <= room.size and name not in (self.classes or ()):
+            if (
+                room
+                and INLINE_BYTES < len(data) <= room.size
+                and name not in (self.envelope.classes or ())
+            ):
                 self.places[name] = room._replace(size=len(data))
                 taken = len(data) + -len(data) % _ALIGNMENT
                 self._room = room._replace(offset=room.offset + taken, size=room.size - taken)

@@ -14,7 +14,8 @@ import orjson
 import rapidjson
 
 from stubd.base.errors import ServingError
-from stubd.inference.request import Parameters, Tensor
+from stubd.inference.envelope import Parameters
+from stubd.inference.request import Tensor
 from stubd.inference.signature import MAX_RANK, element_count, shape_text, unknown_datatype
 from stubd.inference.values import KIND_OF, WrongType, as_numbers, pack, pack_if_numbers, struct_for
 from stubd.protocols.converter import HEAVY_BYTES

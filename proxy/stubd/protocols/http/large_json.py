@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import rapidjson
@@ -27,7 +26,7 @@ from stubd.protocols.http.json_data import (
     parse_object,
     values_json,
 )
-from stubd.protocols.slicing import COPIED_BYTES_PER_COST, LIGHT_COST, Steps, when_loaded
+from stubd.protocols.slicing import COPIED_BYTES_PER_COST, LIGHT_COST, Steps
 from stubd_shm.codes import Code
 
 MOST_OTHER_VALUES = 100_000  # in large JSON, apart from its tensors' data
@@ -108,7 +107,9 @@ def _convert_then(
         size, body = yield from convert(connection, size, _as_binary, name, text, body[size:])
         head.json_length = size
         connection.charge(len(body))
-    yield from when_loaded(partial(handler, connection, head, body), size)
+    if size > LIGHT_COST:
+        yield size
+    handler(connection, head, body)
 
 
 def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryview]:

@@ -10,10 +10,10 @@ from urllib.parse import unquote
 
 import orjson
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, shutting_down
 from stubd.base.faults import as_serving_error
 from stubd.base.tasks import spawn
-from stubd.protocols.frontend import Frontend, check_key, shutting_down
+from stubd.protocols.frontend import Frontend, check_key
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
@@ -22,7 +22,8 @@ from stubd.protocols.http.generate import generate, generate_stream
 from stubd.protocols.http.head import Body, Handler, Head, HttpError
 from stubd.protocols.http.infer import infer
 from stubd.protocols.http.infer_stream import infer_stream
-from stubd.protocols.http.large_json import converting, read_object
+from stubd.protocols.http.large_json import converting, in_steps, read_object
+from stubd.protocols.slicing import Steps, awaited
 
 
 class _Route(NamedTuple):
@@ -140,7 +141,11 @@ def find_metrics_route(frontend: Frontend, head: Head) -> Handler:
 
 
 def _scrape(connection: HttpConnection, head: Head, body: Body) -> None:
-    reply_encoded(connection, head, _PROMETHEUS, connection.frontend.services.metrics.scrape())
+    def scrape() -> Steps[None]:
+        page = yield from awaited(connection.frontend.gateway.control("metrics"))
+        reply_encoded(connection, head, _PROMETHEUS, page)
+
+    in_steps(connection, scrape())
 
 
 @lru_cache(256)

@@ -15,11 +15,12 @@ from typing import Any, ClassVar, NamedTuple
 import posix_ipc
 
 from stubd.base.errors import ServingError
+from stubd.base.settings import Settings
 from stubd.memory.segments import PREFIX
+from stubd.memory.tensor_memory import TensorMemory
 from stubd.protocols.regions.copier import Copier, Job
 from stubd.protocols.regions.cuda import CudaRegion
 from stubd.protocols.slicing import COPIED_BYTES_PER_COST, COPY_STEP_BYTES, LIGHT_COST, Steps
-from stubd.server.services import Services
 from stubd_shm.allocator import Allocator
 from stubd_shm.codes import Code
 from stubd_shm.cuda import HANDLE_BYTES
@@ -148,14 +149,15 @@ def copy_in_steps(copy: Callable[[int, Any], None], offset: int, memory: Any) ->
 
 
 class Regions:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, settings: Settings, memory: TensorMemory) -> None:
+        self._settings = settings
+        self._memory = memory
         self._regions: dict[str, Region | CudaRegion] = {}  # the two kinds share their names
-        self._copier = Copier(services.memory.heap.descriptor)
+        self._copier = Copier(memory.heap.descriptor)
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
         self._require_room_for(name)
-        heap = self._services.memory.allocator
+        heap = self._memory.allocator
         self._regions[name] = Region(name, key, offset, byte_size, self._copier, heap)
         if byte_size >= _COPIER_BYTES:
             self._copier.start()
@@ -168,7 +170,7 @@ class Regions:
                 f"{HANDLE_BYTES} bytes; this one has {len(handle)}"
             )
         try:
-            await self._services.memory.gpu.start(device)
+            await self._memory.gpu.start(device)
         except ServingError as error:
             message = f"failed to register CUDA shared memory region '{name}': {error.message}"
             raise ServingError(message) from None
@@ -228,7 +230,7 @@ class Regions:
             raise ServingError(f"{_MOST_REGIONS} regions are registered already", Code.OVERLOADED)
 
     def _require_permission(self) -> None:
-        if not self._services.settings.allow_client_shm:
+        if not self._settings.allow_client_shm:
             raise ServingError(
                 "Client shared memory is disabled. Start the server with --allow-client-shm=true "
                 "to enable it.",

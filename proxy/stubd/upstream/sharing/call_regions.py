@@ -33,7 +33,7 @@ class Loan:
         self._model = model
         self._request = request
         self._places = model.upstream.places
-        self._gpu = model.services.memory.gpu
+        self._gpu = model.upstream.gpu
         self._held: list[tuple[Regions[Any], Region]] = []
 
     def place_inputs(self) -> dict[str, Extras]:

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stubd.memory.gpu_memory import GpuMemory
+from stubd.memory.segments import Segments
 from stubd.upstream.channel import Channel
 from stubd.upstream.sharing.device import DeviceRegions
 from stubd.upstream.sharing.host import HostRegions
 from stubd.upstream.sharing.regions import Regions
 
-if TYPE_CHECKING:
-    from stubd.server.services import Services
-
 
 class Places:
-    def __init__(self, services: Services) -> None:
-        self.host = HostRegions(services.segments)
-        self._services = services
+    def __init__(self, segments: Segments, gpu: GpuMemory, *, is_on: bool) -> None:
+        self.host = HostRegions(segments)
+        self._segments, self._gpu, self._is_on = segments, gpu, is_on
         self._devices: dict[int, DeviceRegions] = {}
         self._channel: Channel | None = None
 
     def on_device(self, device: int) -> DeviceRegions:
         """Its pool must have been started."""
         if device not in self._devices:
-            pool = self._services.memory.gpu.pools[device]
-            self._devices[device] = DeviceRegions(self._services.segments, pool)
+            pool = self._gpu.pools[device]
+            self._devices[device] = DeviceRegions(self._segments, pool)
             self._devices[device].attach(self._channel)
         return self._devices[device]
 
     def attach(self, channel: Channel | None) -> None:
-        self._channel = channel if self._services.settings.upstream_shm else None
+        self._channel = channel if self._is_on else None
         for regions in self._all():
             regions.attach(self._channel)
 

@@ -1,0 +1,36 @@
+"""A model and its instances at one moment, for metrics, `stubd health` and the banner."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceStatus:
+    """An instance, or a stub that belongs to none because it is starting or stopping."""
+
+    name: str
+    state: str  # as docs/debugging.md lists them
+    device: str | None  # such as "cpu" or "gpu:0"
+    is_instance: bool = False
+    is_spare: bool = False
+    is_up: bool = False  # it has a stub that answers
+    since_ns: int | None = None
+    restarts: Mapping[str, int] = field(default_factory=dict)  # by cause
+    last_crash: Mapping[str, Any] | None = None
+
+    # Of its stub, if it has one.
+    pid: int | None = None
+    segment: str | None = None
+    requests: int = 0
+    memory_bytes: int = 0
+    gpu_pool_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    in_flight: int
+    queue_depth: int = 0
+    staged: int = 0  # requests that have left the queue, and wait in a stub behind a running batch
+    instances: Sequence[InstanceStatus] = ()
+    interpreter: str = ""  # that its stubs run in, in words

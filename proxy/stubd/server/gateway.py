@@ -1,0 +1,111 @@
+"""The gateway to the models of this process. inference/gateway.py says what each method does."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Container
+from typing import Any
+
+from stubd.base.errors import ServingError
+from stubd.base.faults import as_serving_error
+from stubd.base.settings import Settings
+from stubd.inference.budget import Budget
+from stubd.inference.gateway import ModelInfo, Operation
+from stubd.inference.request import Request
+from stubd.memory.gpu_memory import GpuMemory
+from stubd.repository.catalog import StillLoading
+from stubd.repository.repository import Repository
+from stubd.server.controls import Controls
+from stubd.tracing.tracer import Tracer
+
+
+class _Waiting:
+    """Holds the requests for one model while it loads, in the order in which they came."""
+
+    def __init__(self, repository: Repository, name: str) -> None:
+        self.requests: dict[Request, tuple[str, str]] = {}  # with the version and the namespace
+        self._repository = repository
+        self._name = name
+
+    def withdraw(self, request: Request) -> None:
+        self.requests.pop(request, None)
+
+    def is_stuck(self, request: Request, stuck: Container[Any]) -> bool:
+        return self._repository.is_stuck_loading(self._name, stuck)
+
+
+class LocalGateway:
+    repository: Repository
+    controls: Controls
+
+    def __init__(self, settings: Settings, gpu: GpuMemory, tracer: Tracer) -> None:
+        self.budget = Budget(settings.max_bytes_in_flight)
+        self._settings = settings
+        self._gpu = gpu
+        self._tracer = tracer
+        self._waiting: dict[str, _Waiting] = {}  # by model
+
+    def describe(self, name: str, version: str = "", namespace: str = "") -> ModelInfo | None:
+        try:
+            return self.repository.find(name, version, namespace).info
+        except StillLoading:
+            return None
+
+    def problem(self, name: str, version: str = "", namespace: str = "") -> str | None:
+        try:
+            return self.repository.find(name, version, namespace).problem()
+        except StillLoading:
+            return "it is loading"
+
+    def submit(self, request: Request, name: str, version: str = "", namespace: str = "") -> None:
+        if request.ended:
+            return None
+        try:
+            model = self.repository.find(name, version, namespace)
+        except (ServingError, StillLoading) as error:
+            load = self.repository.load_under_way(name) if request.is_from_warm_up else None
+            if isinstance(error, StillLoading):
+                load = error.loaded
+            elif load is None:
+                return request.fail(error)
+            return self._hold(request, name, version, namespace, load)
+        try:
+            if self._waiting and name in self._waiting:
+                self._release(name, self._waiting[name])  # or this one would overtake them
+            if model.inherited_sequences:
+                model = model.owner_of_sequence(request)
+            request.model = model.info
+            if model.decoupled:
+                request.check_can_take(model.info)
+            if request.envelope.wants_timings:
+                self._time(request)
+            if request.may_be_on_device:  # the cache's key is made of the inputs' bytes
+                takes_device = model.takes_device_inputs and not model.is_cached
+                self._gpu.admit(request, takes_device=takes_device)
+            return model.infer(request)
+        except Exception as error:
+            return request.cancel(as_serving_error(error))
+
+    async def control(self, operation: Operation, *arguments: Any) -> Any:
+        return await getattr(self.controls, operation)(*arguments)
+
+    def _hold(
+        self, request: Request, name: str, version: str, namespace: str, load: asyncio.Future[Any]
+    ) -> None:
+        if (waiting := self._waiting.get(name)) is None:
+            self._waiting[name] = waiting = made = _Waiting(self.repository, name)
+            load.add_done_callback(lambda _: self._release(name, made))
+        request.holder, waiting.requests[request] = waiting, (version, namespace)
+
+    def _release(self, name: str, waiting: _Waiting) -> None:
+        if self._waiting.get(name) is waiting:
+            del self._waiting[name]
+            for request, (version, namespace) in list(waiting.requests.items()):
+                request.holder = None
+                self.submit(request, name, version, namespace)
+
+    def _time(self, request: Request) -> None:
+        settings = self._settings
+        if "statistics" in settings.http_restricted_api | settings.grpc_restricted_protocol:
+            raise ServingError("stubd_timings is off, since this server restricts its statistics")
+        self._tracer.time(request)

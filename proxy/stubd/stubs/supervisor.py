@@ -1,0 +1,81 @@
+"""What all the stubs of one server share, and what a stub needs of the model that owns it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stubd.base.settings import Settings
+from stubd.base.spinning import Polling
+from stubd.config.limits import Limits
+from stubd.config.placement import count_gpus
+from stubd.environments.choice import Environment, Environments
+from stubd.inference.gateway import Gateway
+from stubd.inference.model import Model
+from stubd.memory.segments import Segments
+from stubd.memory.tensor_memory import TensorMemory
+from stubd.metrics.custom import CustomMetrics
+from stubd.scheduling.limiter import RateLimiter
+from stubd.stubs.crashes import Crashes
+from stubd.stubs.deadlocks import Deadlocks
+from stubd.stubs.forker import Forkers
+from stubd.stubs.memory_guard import MemoryGuard
+
+if TYPE_CHECKING:
+    from stubd.stubs.stub import Stub
+
+_STARTS_A_CORE = 4
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, memory: TensorMemory, gateway: Gateway) -> None:
+        """The gateway serves the calls that stubs make of other models."""
+        loop = asyncio.get_running_loop()
+        self.settings = settings
+        self.memory = memory
+        self.gateway = gateway
+        self.gpu_count = count_gpus()
+        self.stubs: set[Stub] = set()  # every live one
+        self.environments = Environments(settings)
+        self.forkers = Forkers()
+        self.segments = Segments()
+        self.polling = Polling(loop)
+        self.limiter = RateLimiter(settings.rate_limit_resource)
+        self.custom_metrics = CustomMetrics()
+        self.deadlocks = Deadlocks(loop)
+        self.memory_guard = MemoryGuard(loop)
+        self.crashes = Crashes()
+
+    def close(self) -> None:
+        self.forkers.close()
+        self.memory_guard.close()
+        self.environments.close()
+
+
+class StubOwner(Model):
+    """A model whose code runs in stubs. instances/stub_model.py decides how many it has."""
+
+    environment: Environment
+    limits: Limits
+
+    def __init__(
+        self,
+        name: str,
+        version: int,
+        folder: Path,
+        namespace: str,
+        version_folder: Path,
+        code: Path,
+        supervisor: Supervisor,
+    ) -> None:
+        """`code` is the file that defines TritonPythonModel."""
+        super().__init__(name, version, folder, namespace)
+        self.version_folder = version_folder
+        self.code = code
+        self.supervisor = supervisor
+        self.is_debugged = name in supervisor.settings.debug
+        self.stubs: set[Stub] = set()  # every live process: starting and retiring ones too
+        # Hundreds of stubs that import at once would keep the proxy from its probes.
+        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * len(os.sched_getaffinity(0)))

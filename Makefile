@@ -19,7 +19,7 @@ tools: .venv/.tools
 
 test-gpu: .venv/.test .venv/.$(GPU)
 	$(BIN)/python -m pip install --quiet 'tritonclient[cuda]'
-	STUBD_TEST_GPU=1 $(BIN)/pytest tests/gpu tests/sidecar/test_gpu_triton.py
+	STUBD_TEST_GPU=1 $(BIN)/pytest $$(find tests -name 'test_gpu_*.py')
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -22,16 +22,23 @@ pytestmark = pytest.mark.timeout(600)
 OLDEST, NEWEST = "3.10", "3.13"
 # Each layer once, and what leans most on the interpreter: threads, signals, ctypes and asyncio.
 SUBSET = [
-    "tests/embedded/test_calls.py",
-    "tests/embedded/test_host_program.py",
-    "tests/embedded/test_streams.py",
-    "tests/proxy/test_serve_flags.py",
-    "tests/serving/test_first_request.py",
+    "tests/proxy/embedded/test_calls.py",
+    "tests/proxy/embedded/test_host_program.py",
+    "tests/proxy/embedded/test_streams.py",
+    "tests/proxy/cli/test_serve_flags.py",
+    "tests/proxy/server/test_first_request.py",
     "tests/shm/test_strings.py",
     "tests/stub/test_async_execute.py",
-    "tests/stub/test_bls.py",
+    "tests/stub/api/test_bls.py",
 ]
-SUBSET_NEEDS = ["hypothesis", "pytest", "pytest-timeout", "requests", "tritonclient[http]"]
+SUBSET_NEEDS = [
+    "hypothesis",
+    "prometheus_client",
+    "pytest",
+    "pytest-timeout",
+    "requests",
+    "tritonclient[http]",
+]
 IMPORT_ALL = """
     import importlib, pkgutil, sys
     for name in "stubd", "stubd_shm":

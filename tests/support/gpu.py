@@ -18,7 +18,7 @@ from tests.support.scraping import samples
 from tests.support.waiting import wait_until
 
 IS_REAL = os.environ.get("STUBD_TEST_GPU") == "1"
-STAND_IN = Path(__file__).parents[1] / "gpu" / "stand_in"
+STAND_IN = Path(__file__).with_name("stand_in")
 ENV = {} if IS_REAL else {"PYTHONPATH": str(STAND_IN)}
 on_stand_in = pytest.mark.skipif(IS_REAL, reason="it reads the stand-in's own records")
 

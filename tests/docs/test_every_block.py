@@ -10,7 +10,7 @@ from tests.support.manual import CLAIMED, PAGES, ROOT, block, blocks_of
 # By page and by words of the block: why no test runs it.
 NOT_RUN = {
     ("docs/architecture.md", "PROXY"): "a drawing",
-    ("docs/cli.md", "(Pdb doubler_0_0)"): "output; edit_loop/test_debug.py drives such a prompt",
+    ("docs/cli.md", "(Pdb doubler_0_0)"): "output; stub/test_debug.py drives such a prompt",
     ("docs/deployment.md", "docker run"): "it needs a Docker engine",
     ("docs/gpu.md", ".cuda()"): "torch needs a real GPU for it",
     ("docs/observability.md", "OTHER_MODEL"): "a drawing",

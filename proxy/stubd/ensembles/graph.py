@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import FieldPath, ServingError
 from stubd.base.schemas import ModelConfig
 
 Scope = tuple[int, ...]
@@ -26,6 +26,10 @@ class Step:
     outputs: dict[str, str]
     scope: Scope = ()
     streams: bool = False
+
+    @property
+    def field(self) -> FieldPath:
+        return "ensemble_scheduling", "step", self.index
 
     def __str__(self) -> str:
         return f"step {self.index} (model '{self.model}')"
@@ -63,7 +67,8 @@ class Graph:
             scope = max(scopes, key=len, default=())
             if not all(_encloses(other, scope) for other in scopes):
                 raise ServingError(
-                    f"{step} receives inputs originated from different decoupled models"
+                    f"{step} receives inputs originated from different decoupled models",
+                    field=step.field,
                 )
             streams = step.index in streaming
             made_in = (*scope, step.index) if streams else scope
@@ -75,7 +80,9 @@ class Graph:
         """Steps that the outputs do not depend on are left out, unless `everything` is wanted."""
         for name in outputs:
             if name not in self._scopes:
-                raise ServingError(f"ensemble output '{name}' is not written by any step")
+                raise ServingError(
+                    f"ensemble output '{name}' is not written by any step", field=("output", name)
+                )
         needed, steps = set(outputs), list[Step]()
         for step in reversed(self.steps):
             used = {name: tensor for name, tensor in step.outputs.items() if tensor in needed}
@@ -109,14 +116,17 @@ def _in_order(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
         for tensor in step.outputs.values():
             if tensor in writers or tensor in inputs:
                 other = writers.get(tensor, "the ensemble's input of that name")
-                raise ServingError(f"{step} writes tensor '{tensor}', and so does {other}")
+                raise ServingError(
+                    f"{step} writes tensor '{tensor}', and so does {other}", field=step.field
+                )
             writers[tensor] = step
     for step in steps:
         for tensor in step.inputs.values():
             if tensor not in writers and tensor not in inputs:
                 raise ServingError(
                     f"{step} reads tensor '{tensor}', which is neither an input of the ensemble "
-                    "nor the output of a step"
+                    "nor the output of a step",
+                    field=step.field,
                 )
     sources = {
         step: [writers[name] for name in step.inputs.values() if name in writers] for step in steps
@@ -124,6 +134,6 @@ def _in_order(steps: Sequence[Step], inputs: Collection[str]) -> list[Step]:
     try:
         return list(graphlib.TopologicalSorter(sources).static_order())
     except graphlib.CycleError as error:
-        raise ServingError(
-            f"the steps form a cycle: {' -> '.join(map(str, error.args[1]))}"
-        ) from None
+        cycle = error.args[1]
+        message = f"the steps form a cycle: {' -> '.join(map(str, cycle))}"
+        raise ServingError(message, field=cycle[-1].field) from None

@@ -66,7 +66,7 @@ class Ensemble(Model):
             plan()
         except ServingError as error:
             self._mismatch = f"in ensemble '{self.name}', {error.message}"
-            raise ServingError(self._mismatch) from None
+            raise ServingError(self._mismatch, field=error.field) from None
         self._plan, self._mismatch = plan, None
         self.labels = {
             tensor: model.labels[name]

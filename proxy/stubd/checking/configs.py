@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig, config_pb
 from stubd.base.settings import Settings
 from stubd.checking.config_file import ConfigFile
-from stubd.checking.config_syntax import syntax_errors
 from stubd.checking.findings import Finding
 from stubd.config.backends import has_backend
-from stubd.config.checks import MOST_FAULTS, config_faults
+from stubd.config.checks import config_faults
 from stubd.config.limits import Limits
 from stubd.config.parameters import misspelt_parameters
 from stubd.config.placement import place_instances
@@ -35,10 +33,7 @@ _COMPLETABLE = (
 def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -> Iterator[Finding]:
     """For a model that did not load. `code` is its Python files."""
     config = file.config
-    if config is None:  # the first is the load's error
-        yield from map(file.place, islice(syntax_errors(file.path, file.text), 1, MOST_FAULTS))
-        return
-    if _is_for_triton(config, settings):
+    if config is None or _is_for_triton(config, settings):
         return
     is_ensemble = _is_ensemble(config)
     is_whole = (
@@ -63,7 +58,7 @@ def parameter_findings(file: ConfigFile, code: Iterable[Path]) -> Iterator[Findi
 
 def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
     """For a machine with no GPU."""
-    if file.config is None or _is_for_triton(file.config, file.folder, settings):
+    if file.config is None or _is_for_triton(file.config, settings):
         return
     for index, group in enumerate(file.config.instance_group):
         alone = config_pb.ModelConfig(name=file.folder.name, instance_group=[group])

@@ -21,7 +21,7 @@ from stubd.config.scheduler_checks import scheduler_faults
 from stubd.config.tensor_checks import leaves_folder, tensor_faults
 from stubd_shm.codes import Code
 
-MOST_FAULTS = 50  # placing each reads the file again
+_MOST_FAULTS = 50  # placing each reads the file again
 _MOST_FILES_READ = 200
 _PYTHON_RUNTIMES = ("", "libtriton_python.so")
 # Triton's Python backend never reads these, but its other backends act on them.
@@ -52,7 +52,7 @@ def config_faults(config: ModelConfig, folder: Path) -> Faults:
         _unimplemented_faults(config),
     )
     faults = chain(_identity_faults(config, folder), schema_faults or meaning_faults)
-    return islice(faults, MOST_FAULTS)
+    return islice(faults, _MOST_FAULTS)
 
 
 def _raise_all(faults: Faults, config: ModelConfig, folder: Path, config_name: str) -> None:

@@ -13,7 +13,7 @@ from stubd_shm.codes import Code
 # Field names, each but the last followed by an index where the field repeats: ("input", 1, "dims").
 FieldPath = tuple[str | int, ...]
 
-TOKEN = re.compile(rf"{STRING_OR_COMMENT.pattern}|[\w.+-]+|\S")
+_TOKEN = re.compile(rf"{STRING_OR_COMMENT.pattern}|[\w.+-]+|\S")
 
 
 class Fault(NamedTuple):
@@ -50,7 +50,7 @@ def _field_lines(text: str) -> dict[FieldPath, int]:
     tokens = [
         (found[0], number)
         for number, line in enumerate(text.split("\n"), start=1)
-        for found in TOKEN.finditer(line)
+        for found in _TOKEN.finditer(line)
         if not found[0].startswith("#")
     ]
     lines: dict[FieldPath, int] = {}

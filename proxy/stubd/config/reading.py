@@ -17,7 +17,7 @@ _UNKNOWN_VALUE = re.compile(r'Enum type "([\w.]+)" has no value named (.+)\.')
 _POSITION = re.compile(r"^\d+:\d+ : (?:'.*?': )?")
 STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*)""")
 TEMPLATE = re.compile(r"\$\{[^}]*\}?|\{\{.*?\}\}")
-CURLY_STRING = re.compile(r"[\u201c\u2018][^\u201d\u2019\n]*[\u201d\u2019]")
+_CURLY_STRING = re.compile(r"[\u201c\u2018][^\u201d\u2019\n]*[\u201d\u2019]")
 # What other tools call a datatype, where likeness of spelling would mislead.
 _SYNONYMS = {
     "BYTES": "STRING",
@@ -42,13 +42,9 @@ def read_config(folder: Path, config_name: str = "") -> ModelConfig | None:
     path = config_path(folder, config_name)
     if not os.path.lexists(path):
         return None
-    return parse_config(path, read_text(path))
-
-
-def parse_config(path: Path, text: str, *, only: str | None = None) -> ModelConfig:
-    """`only` is the text with parts blanked out, to be parsed in its place."""
+    text = read_text(path)
     try:
-        return text_format.Parse(_respell(only or text), config_pb.ModelConfig())
+        return text_format.Parse(_respell(text), config_pb.ModelConfig())
     except (text_format.ParseError, ValueError) as error:
         raise ServingError(_explain(error, path, text), Code.INTERNAL) from None
 
@@ -108,7 +104,7 @@ def _with_advice(cause: str, line: str) -> str:
     code = STRING_OR_COMMENT.sub('""', line)
     if template := TEMPLATE.search(code):
         return f"the template {template[0]} was never filled in. Put a value there: {line}"
-    if (curly := CURLY_STRING.search(code)) and curly[0][0] in cause:
+    if (curly := _CURLY_STRING.search(code)) and curly[0][0] in cause:
         return f'{curly[0]} has curly quotes. Write it as "{curly[0][1:-1]}".'
     if found := _UNKNOWN_FIELD.search(cause):
         fields = pool.FindMessageTypeByName(found[1]).fields_by_name

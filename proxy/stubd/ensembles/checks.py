@@ -14,10 +14,10 @@ _End = tuple[str, TensorSpec, bool, FieldPath]
 
 def check_steps(ensemble: Signature, steps: Mapping[Step, Signature]) -> None:
     batched = ensemble.max_rows > 0
-    writers = {
+    writers: dict[str, _End] = {
         name: ("the ensemble's input", spec, batched, ()) for name, spec in ensemble.inputs.items()
     }
-    readers = [
+    readers: list[tuple[str, _End]] = [
         (name, ("the ensemble's output", spec, batched, ()))
         for name, spec in ensemble.outputs.items()
     ]

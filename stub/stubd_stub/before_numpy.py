@@ -11,14 +11,17 @@ This module must not import NumPy.
 from __future__ import annotations
 
 import builtins
+import ctypes
 import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
+from itertools import takewhile
 from typing import Any
 
+from stubd_shm.linux import libc
 from stubd_shm.messages import BEFORE_NUMPY
 
 _IMPORT_NUMPY = {"numpy", "triton_python_backend_utils"}
@@ -34,9 +37,10 @@ def changes_applied() -> Iterator[None]:
     _were_applied = BEFORE_NUMPY in os.environ
     changes = json.loads(os.environ.pop(BEFORE_NUMPY, "{}"))
     original = _state()
-    _enter(original | changes)
+    variables = original["variables"] | changes.pop("variables", {})
+    _enter(original | changes | {"variables": variables})
     yield
-    if changes:
+    if _were_applied:
         _enter(original)  # the model will make them again, and may append to what it finds
 
 
@@ -53,6 +57,11 @@ def changes_noted(changes: dict[str, Any]) -> Iterator[None]:
         if is_watching:
             is_watching = False
             changes.update((key, now) for key, now in _state().items() if now != original[key])
+            if "variables" in changes:  # only the difference: one variable can hold only 128 KiB
+                was, now = original["variables"], changes["variables"]
+                changes["variables"] = {
+                    name: now.get(name) for name, _ in was.items() ^ now.items()
+                }
             if not any(map(_is_shadowed, _PRELOADED)):
                 changes.pop("path", None)
 
@@ -76,16 +85,24 @@ def _is_shadowed(package: str) -> bool:
 
 def _state() -> dict[str, Any]:
     return {
-        "variables": dict(os.environ),
+        "variables": _variables(),
         "path": [str(entry) for entry in sys.path],
         "cores": sorted(os.sched_getaffinity(0)),
     }
 
 
+def _variables() -> dict[str, str]:
+    """As C code sees them. `os.environ` misses what `os.putenv` sets."""
+    environ: Any = ctypes.POINTER(ctypes.c_char_p).in_dll(libc, "environ")
+    entries: Iterator[bytes] = takewhile(bool, environ)
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
+
+
 def _enter(state: dict[str, Any]) -> None:
-    for name in os.environ.keys() - state["variables"].keys():
+    variables = {name: value for name, value in state["variables"].items() if value is not None}
+    for name in os.environ.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(state["variables"])
+    os.environ.update(variables)
     sys.path[:] = state["path"]
     if set(state["cores"]) != os.sched_getaffinity(0):
         os.sched_setaffinity(0, state["cores"])

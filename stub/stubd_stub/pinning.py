@@ -1,6 +1,6 @@
 """Imports a model's own modules as they were when the model was loaded.
 
-The proxy keeps their bytes (stubd/stubs/model_files.py). Each import shows the proxy what is
+The proxy keeps their bytes (stubd/stubs/pinned_code.py). Each import shows the proxy what is
 on disk, and gets the pinned bytes back if they differ. So a stub that replaces a dead one runs the
 same code as its siblings, even if the files were edited or deleted since.
 
@@ -15,6 +15,7 @@ import linecache
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import machinery
 from types import CodeType, ModuleType
 from typing import Any
@@ -26,6 +27,7 @@ from stubd_stub.context import context
 SUFFIXES = *machinery.EXTENSION_SUFFIXES, *machinery.SOURCE_SUFFIXES, *machinery.BYTECODE_SUFFIXES
 
 _pinned: set[str] = set()  # absolute paths of modules
+_imported: set[str] = set()  # those that this stub has run
 _folders: set[str] = set()  # that hold those, at any depth
 
 
@@ -60,8 +62,9 @@ def is_there(path: str) -> bool:
 
 def spec_for(name: str, path: str) -> machinery.ModuleSpec | None:
     """How to import the module at `path`; None if it is neither pinned nor on disk."""
-    on_disk = _read(path)
-    pinned = context.connection("Importing").ask("pin_module", os.path.normpath(path), on_disk)
+    changed_ns, on_disk, pinned = _changed_ns(path), _read(path), None
+    if (key := os.path.normpath(path)) not in _imported:  # a second import wants the file as it is
+        pinned = context.connection("Importing").ask("pin_module", key, on_disk)
     if pinned is None and not os.path.isfile(path):
         return None
     loader: Any
@@ -71,7 +74,7 @@ def spec_for(name: str, path: str) -> machinery.ModuleSpec | None:
         loader = _BytecodeLoader(name, path)
     else:
         loader = _SourceLoader(name, path)
-    loader.pinned = pinned
+    loader.pinned, loader.checked = pinned, (changed_ns, on_disk)
     is_package = os.path.basename(path).startswith("__init__.")
     return importlib.util.spec_from_file_location(
         name,
@@ -79,6 +82,18 @@ def spec_for(name: str, path: str) -> machinery.ModuleSpec | None:
         loader=loader,
         submodule_search_locations=[os.path.dirname(path)] if is_package else None,
     )
+
+
+def _changed_ns(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return None
+
+
+def _is_pinned_elsewhere(name: str) -> bool:
+    stems = (os.path.normpath(os.path.join(entry, name)) for entry in map(str, sys.path))
+    return any(stem + end in _pinned for stem in stems for end in (*SUFFIXES, "/__init__.py"))
 
 
 def _read(path: str) -> bytes | None:
@@ -102,7 +117,9 @@ class _Finder(machinery.FileFinder):
                     return spec
         spec = super().find_spec(fullname)
         if spec is not None and spec.origin is not None:
-            return spec_for(fullname, spec.origin)
+            # A file that was added later must not hide the module that was loaded.
+            is_late = "." not in fullname and _is_pinned_elsewhere(fullname)
+            return None if is_late else spec_for(fullname, spec.origin)
         if spec is None and os.path.normpath(base) in _folders:  # a deleted namespace package
             spec = machinery.ModuleSpec(fullname, None)
             spec.submodule_search_locations = [base]
@@ -111,10 +128,22 @@ class _Finder(machinery.FileFinder):
 
 class _SourceLoader(machinery.SourceFileLoader):
     pinned: bytes | None = None  # the source to run, if the file has another
+    checked: tuple[int | None, bytes | None] = None, None  # the file, as the proxy was shown it
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _imported.add(os.path.normpath(self.path))
 
     def get_code(self, fullname: str) -> CodeType | None:
-        if self.pinned is None:
+        changed_ns, source = self.checked
+        if self.pinned is None and source is None:
             return super().get_code(fullname)
+        if self.pinned is None:
+            with suppress(OSError, SyntaxError):  # it may have been edited since it was checked
+                code = super().get_code(fullname)  # which can use cached bytecode
+                if _changed_ns(self.path) == changed_ns:
+                    return code
+        self.pinned = (source or b"") if self.pinned is None else self.pinned
         # Tracebacks and inspect.getsource must show the lines that run. With no time, they stay.
         lines = importlib.util.decode_source(self.pinned).splitlines(keepends=True)
         linecache.cache[self.path] = len(self.pinned), None, lines, self.path

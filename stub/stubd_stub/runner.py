@@ -31,6 +31,11 @@ from stubd_stub.readiness import answer_readiness
 from stubd_stub.responder import Responder
 from stubd_stub.tracebacks import headline, location, model_traceback
 
+_SPAWNING_MODULES = {
+    f"{package}.popen_{method}"
+    for package in ("multiprocessing", "multiprocess")
+    for method in ("spawn_posix", "forkserver")
+}
 _TICK_SECONDS = 0.5
 _TRIM_NS = 2_000_000_000
 _IDLE, _EXECUTING = StubState.IDLE, StubState.EXECUTING  # an enum is slow to look into
@@ -93,7 +98,7 @@ class Runner:
         context.startup_threads = frozenset(threading.enumerate())
         context.serving = True
         self._health.enter(StubState.IDLE, monotonic_ns())
-        self._link.send((messages.INITIALIZED,))
+        self._link.send((messages.INITIALIZED, not _SPAWNING_MODULES.isdisjoint(sys.modules)))
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from pathlib import Path
+
+from stubd.base.faults import as_serving_error
 
 # Cached bytecode, hidden files, and what editors leave while they save (4913 is Vim's write test).
 _DROPPINGS = re.compile(r"\..*|__pycache__|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
@@ -17,7 +20,7 @@ Fingerprint = dict[str, tuple[int, int, int]]  # path in the folder -> inode, si
 def fingerprint(folder: Path) -> Fingerprint:
     found: Fingerprint = {}
     seen: set[str] = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=_raise_shortage, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen or _ENVIRONMENT_MARKS.intersection(folders + files):
             folders.clear()  # a loop of links, or tens of thousands of installed files
@@ -36,6 +39,12 @@ def fingerprint(folder: Path) -> Fingerprint:
                 # Not mtime, which `cp -p` and image builds set back, and `chmod` leaves alone.
                 found[path] = status.st_ino, status.st_size, status.st_ctime_ns
     return found
+
+
+def _raise_shortage(error: OSError) -> None:
+    """A folder that cannot be listed for want of descriptors has not become empty."""
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+        raise as_serving_error(error)
 
 
 def _is_cached_bytecode(name: str, siblings: list[str]) -> bool:

@@ -46,6 +46,9 @@ class _StepRequest(Request):
         whole = self.run.request
         return whole.backlog() + whole.held_bytes
 
+    def serves(self, other: Request) -> bool:
+        return self is other or self.run.request.serves(other)
+
     def is_throttled(self) -> bool:
         return self.run.is_behind(self.step) or self.run.request.is_throttled()
 
@@ -148,7 +151,8 @@ class Run:
             for tensor in inputs:
                 request.size += len(tensor[3])
             self._held += request.size
-        if gates := self._ensemble.gates:
+        # A sequence that waits for a slot must not keep the one that has it from its end.
+        if (gates := self._ensemble.gates) and not request.envelope.correlation_id:
             gates[request.step.index].enter(request, partial(self._send, request, inputs))
         else:
             self._send(request, inputs)

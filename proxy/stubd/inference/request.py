@@ -80,6 +80,7 @@ class Request:
         "model",
         "received_ns",
         "rows",
+        "sample",
         "served_by",
         "sink",
         "trace",
@@ -110,7 +111,8 @@ class Request:
         self.received_ns = self.held_bytes = self.level = 0  # `level` is its priority in a queue
         self.batch_shape: object = None
         self.extra_inputs: list[Tensor] | None = None  # the scheduler's: controls, state
-        self.fingerprints: tuple[int, ...] = ()  # of the inputs as they arrived; see quarantine.py
+        self.sample = 0  # of the inputs as they arrived; quarantine.py has these two
+        self.fingerprints: tuple[int, ...] = ()
         self.keeps_inputs = False  # the model gets copies, so that the request can run again
         self.ended = self.failed = False
         # A layer that must see responses first puts itself here, and passes them on.
@@ -132,6 +134,10 @@ class Request:
     def backlog(self) -> int:
         """Bytes of responses that have been delivered but that the receiver has not yet read."""
         return 0
+
+    def serves(self, other: Request) -> bool:
+        """Whether this is the other request, or a call or step that the other led to."""
+        return self is other
 
     def is_throttled(self) -> bool:
         """Whether a stream's sender should wait for the models that consume its responses."""

@@ -9,10 +9,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from stubd.config.placement import Placement
+from stubd.instances.model_files import ModelFiles
 from stubd.instances.restart_policy import RestartPolicy
 from stubd.scheduling.limiter import Claim
 from stubd.stubs.crashes import Crash
-from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.stub import Stub
 
 
@@ -34,8 +34,8 @@ HEALTHY = {State.READY, State.COLD, State.STARTING}
 class Order:
     """Somebody is waiting for an instance's next stub. It gets one try."""
 
-    files: ModelFiles
     outcome: asyncio.Future[None]
+    files: ModelFiles | None  # to load in place of the pool's
     imported: Stub | None = None  # a stub that has already imported the model
 
 

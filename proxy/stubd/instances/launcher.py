@@ -14,7 +14,7 @@ from stubd.base.schemas import ModelConfig
 from stubd.config.as_json import to_dict
 from stubd.config.placement import Placement
 from stubd.instances.warmup import warm_up
-from stubd.stubs.model_files import ModelFiles
+from stubd.stubs.pinned_code import PinnedCode
 from stubd.stubs.stub import LEAST_SECONDS_TO_FINALIZE, Stage, Stub
 from stubd_shm import messages
 from stubd_shm.codes import Code
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 async def import_model(
     model: StubModel,
     name: str,
-    files: ModelFiles,
+    code: PinnedCode,
     draft: ModelConfig | None = None,
     on_fork: Callable[[], None] = lambda: None,
 ) -> tuple[Stub, str | None]:
@@ -37,10 +37,10 @@ async def import_model(
     a template that made the same changes first.
     """
     places = [str(path) for path in (model.code, model.version_folder, model.folder)]
-    load = messages.LOAD, *places, files.module_paths(), draft and _as_json(draft)
+    load = messages.LOAD, *places, list(code.paths), draft and _as_json(draft)
     while True:
-        environment, failure = model.environment, None
-        stub = await _fork(model, name, files)
+        failure = None
+        stub = await _fork(model, name, code)
         on_fork()
         try:
             _, completed, stub.facts = await stub.ask(*load)
@@ -57,8 +57,7 @@ async def import_model(
         if not changes:
             assert failure is not None
             raise failure
-        variables = environment.variables | {messages.BEFORE_NUMPY: json.dumps(changes)}
-        model.environment = dataclasses.replace(environment, variables=variables)
+        code.before_numpy = changes
 
 
 async def initialize(stub: Stub, placement: Placement) -> None:
@@ -82,7 +81,9 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         isolates_errors=model.limits.isolates_errors,
     )
     try:
-        await stub.ask(messages.INITIALIZE, stub.args, tuple(options))
+        _, stub.facts["spawns_workers"] = await stub.ask(
+            messages.INITIALIZE, stub.args, tuple(options)
+        )
         await warm_up(stub)
     except BaseException:
         await stub.stop(LEAST_SECONDS_TO_FINALIZE)
@@ -91,9 +92,13 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         stub.stage = Stage.READY
 
 
-async def _fork(model: StubModel, name: str, files: ModelFiles) -> Stub:
+async def _fork(model: StubModel, name: str, code: PinnedCode) -> Stub:
+    environment = model.environment
+    if code.before_numpy:
+        variables = environment.variables | {messages.BEFORE_NUMPY: json.dumps(code.before_numpy)}
+        environment = dataclasses.replace(environment, variables=variables)
     try:
-        return Stub(model, name, await model.supervisor.forkers.ready_for(model.environment), files)
+        return Stub(model, name, await model.supervisor.forkers.ready_for(environment), code)
     except (OSError, MemoryError) as error:
         raise ServingError(
             f"cannot start a stub: {str(error) or 'out of memory'}. Each needs 260 KiB of /dev/shm "

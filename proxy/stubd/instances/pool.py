@@ -25,10 +25,10 @@ from stubd.base.tasks import once_a_turn, spawn
 from stubd.instances.instance import HEALTHY, Instance, Order, State
 from stubd.instances.instance_diff import Plan, changes, likeness
 from stubd.instances.launcher import import_model, initialize
+from stubd.instances.model_files import ModelFiles, Review, notice_of
 from stubd.instances.retirement import Retirements
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.stubs.crashes import Crash
-from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.stub import Stage, Stub
 from stubd_shm.codes import Code
 
@@ -57,7 +57,6 @@ class InstancePool:
         self._reconcile_soon = once_a_turn(self._loop, self._reconcile)
         self._timer: asyncio.TimerHandle | None = None
         self._start_seconds = 0.0  # from the last fork until that stub was ready
-        self._changed_data: list[str] = []  # the files for which instances are being replaced
         self._is_closed = False
 
     # What is wanted.
@@ -70,7 +69,7 @@ class InstancePool:
             for instance in arriving:
                 if instance.serves:
                     instance.reservation = self.dispatcher.reserve(instance.placement)
-            await self._order(arriving, self.files, imported)
+            await self._order(arriving, imported=imported)
         except BaseException:
             self._arriving = []
             await self._remove(arriving)
@@ -92,7 +91,7 @@ class InstancePool:
             if instance in self.instances and instance.stub is stub:
                 await self._order([instance], files)
             elif others := [each for each in self.instances if each.stub is None]:
-                await self._order(others, files, keep_starts=True)
+                await self._order(others, keep_starts=True)
             if stub is not None:
                 ended += await self._retirements.wait_for(stub)
         return ended
@@ -146,7 +145,10 @@ class InstancePool:
         return ServingError(message, Code.UNAVAILABLE)
 
     def _expects_stub(self) -> bool:
-        return any(each.serves and each.needs_stub for each in self.instances)
+        return any(
+            each.serves and each.needs_stub and each.state is not State.FAILED
+            for each in self.instances
+        )
 
     # The loop.
 
@@ -201,7 +203,7 @@ class InstancePool:
     async def _order(
         self,
         instances: list[Instance],
-        files: ModelFiles,
+        files: ModelFiles | None = None,
         imported: Stub | None = None,
         *,
         keep_starts: bool = False,
@@ -211,14 +213,14 @@ class InstancePool:
         for instance in instances:
             if not keep_starts:
                 self._cancel_start(instance)
-            instance.order, imported = Order(files, self._loop.create_future(), imported), None
+            instance.order, imported = Order(self._loop.create_future(), files, imported), None
             outcomes.append(instance.order.outcome)
         self._reconcile()
         try:
             await asyncio.gather(*outcomes)
         finally:
             for instance in instances:
-                if instance.order is not None and instance.order.files is not self.files:
+                if instance.order is not None and instance.order.files not in (None, self.files):
                     self._cancel_start(instance)
                 instance.order = None
 
@@ -240,63 +242,49 @@ class InstancePool:
                 instance.paused_until = began + _PAUSE_SECONDS
                 self._reconcile_soon()
 
-        files, stub = (order.files, order.imported) if order else (self.files, None)
+        files, stub = (order.files or self.files, order.imported) if order else (self.files, None)
         predecessor = instance.stub or instance.previous
-        if predecessor is not None and predecessor.stage is Stage.DEAD:
-            predecessor = None
+        may_be_in_the_way = predecessor is not None and predecessor.stage is not Stage.DEAD
         try:
-            stub = stub or (await import_model(self._model, instance.name, files, None, on_fork))[0]
+            # The first load and a restart have just read the files, and there is nothing to check.
+            marks = await files.read_marks() if self.instances and files is self.files else None
+            if marks is not None and instance.stub is not None and files.data_changed(marks):
+                may_be_in_the_way = False  # a failure is then more likely the files' fault
+            if stub is None:
+                stub, _ = await import_model(self._model, instance.name, files.code, None, on_fork)
             await initialize(stub, instance.placement)
             self._start_seconds = self._loop.time() - began
-            is_different = files is not self.files
-            if self.instances and not is_different:
-                is_different = await self._check_files(instance)
+            spawns = stub.facts["spawns_workers"]
+            review = None if marks is None else await files.review(marks, spawns_workers=spawns)
         except BaseException as error:
             if stub is not None and stub.stage is Stage.READY:
                 self._retirements.begin(stub)
             if not isinstance(error, Exception):
                 raise
-            await self._on_failed_start(instance, as_serving_error(error), predecessor)
-        else:
-            if is_different:
-                self._replace_others(instance, files)
-            self._adopt(instance, stub)
+            rival = predecessor if may_be_in_the_way else None
+            return await self._on_failed_start(instance, as_serving_error(error), rival)
+        if review is not None:
+            self._report(review)
+        if files is not self.files or (review and review.replaced):
+            self._replace_others(instance, files)
+        if review and review.was_during_start:
+            return self._retirements.begin(stub)  # and the loop starts another
+        return self._adopt(instance, stub)
 
-    async def _check_files(self, instance: Instance) -> bool:
-        """Whether the stub that has just started may have loaded other data than its siblings."""
+    def _report(self, review: Review) -> None:
         model = self._model
-        edited, (replaced, added) = await self.files.edited_code(), await self.files.changed_data()
-        if instance.worn_out == "files_changed":
-            # What changes again so soon is the model's own output, and must not cause a loop.
-            self.files.blame_model([path for path in replaced if path in self._changed_data])
-            replaced = [path for path in replaced if path not in self._changed_data]
-        if replaced:
-            self._changed_data = replaced
-        elif added:
-            model.forget_answers()
-        notices = []
-        if edited:
-            notices.append(
-                f"{_listed(edited)} changed on disk, but every instance runs the code that was "
-                f"loaded. To run the new code: stubd restart {model.name}"
-            )
-        if self._changed_data:
-            notices.append(
-                f"{_listed(self._changed_data)} changed on disk after the model was loaded, so all "
-                "of its instances were started again to read the same files"
-            )
-        elif added:
-            notices.append(f"{_listed(added)} appeared or changed on disk after the model's load")
-        if notices and (notice := ". ".join(notices)) != model.notice:
+        if review.written:
+            model.forget_answers()  # in case it was not the model that wrote them
+        notice = notice_of(review, model.name)
+        if notice and notice not in (model.notice or ""):
             model.notice = notice
             log.warning(f"model '{model.name}': {notice}")
-        return bool(replaced)
 
     def _replace_others(self, first: Instance, files: ModelFiles) -> None:
         """`first` has a stub with other files, so no stub with the old ones may take a request."""
         cause = "files_changed" if files is self.files else "requested"
         if files is not self.files:
-            self.files, self._changed_data, self._model.notice = files, [], None
+            self.files, self._model.notice = files, None
         for instance in *self.instances, *self._arriving:
             if instance is not first and instance.state is not State.COLD:
                 self._cancel_start(instance)
@@ -394,10 +382,8 @@ class InstancePool:
         for instance in instances:
             self._cancel_start(instance)
             self._vacate(instance, State.COLD, is_hurried=True)
+            if instance.order is not None and not instance.order.outcome.done():
+                instance.order.outcome.set_result(None)  # a restart need not wait for this one
             self.dispatcher.cancel_reservation(instance.reservation)
         if pending := [*starts, *(stub.exited for stub in stubs)]:
             await asyncio.wait(pending)
-
-
-def _listed(paths: list[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more files" if len(paths) > 3 else "")

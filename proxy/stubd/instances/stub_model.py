@@ -19,11 +19,11 @@ from stubd.inference.status import ModelStatus
 from stubd.instances.instance import Instance, State
 from stubd.instances.instance_diff import Plan, with_spares
 from stubd.instances.launcher import import_model
+from stubd.instances.model_files import ModelFiles
 from stubd.instances.pool import InstancePool
 from stubd.instances.status import status_of
 from stubd.memory.gpu_memory import asks_for_device_inputs
 from stubd.scheduling.dispatcher import Dispatcher
-from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.stub import LEAST_SECONDS_TO_FINALIZE, Stub
 from stubd.stubs.supervisor import StubOwner
 
@@ -62,7 +62,7 @@ class StubModel(StubOwner):
             draft = None if settings.disable_auto_complete_config else config
             async with first_import or nullcontext():
                 stub, completed = await import_model(
-                    self, self._plan(config)[0][0].name, files, draft
+                    self, self._plan(config)[0][0].name, files.code, draft
                 )
             if completed is not None:
                 config = effective_config(config_from_json(completed), self.folder, gpu_count)
@@ -99,7 +99,7 @@ class StubModel(StubOwner):
         Returns the ids of the sequences that outlasted --exit-timeout-secs, and so were ended.
         """
         files = self.pool.files
-        if await files.is_out_of_date():
+        if files.data_changed(await files.read_marks()) or await files.code.edited():
             files = ModelFiles(self.folder, self.version_folder)
             await files.begin_load()
         is_new = files is not self.pool.files

@@ -173,10 +173,7 @@ class Entry:
             self.leaving[old] = spawn(self._drain_and_stop(old, is_replaced=bool(models)))
         if previous and models:
             # A sequence that named no version began in the highest, and must finish there.
-            highest = models[max(models)]
-            highest.inherited_sequences = (
-                _sequences_of(previous[max(previous)]) | highest.inherited_sequences
-            )
+            models[max(models)].inherited_sequences |= _sequences_of(previous[max(previous)])
         for version in models:
             self.reasons.pop(version, None)
         for model in self.leaving:

@@ -29,8 +29,8 @@ from stubd.scheduling.worker import Seat, Worker
 from stubd_shm.codes import Code
 
 _MOST_TURNS_TO_GATHER = 4
-# A seat that has streams is kept for a suspect at most this long, since a stream may never end.
-_LONGEST_RESERVATION_NS = 5 * 10**9
+_CHECK_RESERVATION_NS = 50_000_000
+_COSTLY_RESERVATION_NS = 10**9
 
 
 class Dispatcher:
@@ -283,6 +283,9 @@ class Dispatcher:
 
     def _detain(self, request: Request, now_ns: int, *, is_new: bool = False) -> bool:
         """A sequence's request keeps its place, and is separated as its batch forms."""
+        if self._reserved and self._suspect and request.serves(self._suspect):
+            self._end_reservation(self._reserved)  # the suspect has called its own model
+            return False
         return not self._has_sequences and self._quarantine.detain(request, now_ns, is_new=is_new)
 
     def _separate_suspects(self, batch: list[Request]) -> bool:
@@ -312,13 +315,13 @@ class Dispatcher:
         if seat and self._suspect is None and seat.stub.slots and not seat.stub.is_busy:
             batch = quarantine.take(now_ns, others_wait=False)
             if batch and self._start(seat, batch):
-                self._suspect = batch[0]
+                self._suspect, self._reserved_ns = batch[0], now_ns
             else:
                 refused.add(seat)
                 self._end_reservation(seat)
         if self._reserved is not None:
             # The end of a stream does not wake the dispatcher.
-            self._alarm.set_by(now_ns + _LONGEST_RESERVATION_NS // 100)
+            self._alarm.set_by(now_ns + _CHECK_RESERVATION_NS)
         for due_ns in waiting.next_deadline_ns(), quarantine.next_turn_ns:
             if waiting.size and due_ns and due_ns > now_ns:
                 self._alarm.set_by(due_ns)
@@ -330,9 +333,10 @@ class Dispatcher:
         else:
             is_over = suspect.key not in seat.stub.open
         has_streams = self._model.decoupled and len(seat.stub.batches) < seat.stub.concurrency
-        if is_over or not seat.is_open or (has_streams and took_ns > _LONGEST_RESERVATION_NS):
+        is_too_long = has_streams and took_ns > self._quarantine.trial_ns
+        if is_over or is_too_long or not seat.is_open:
             self._end_reservation(seat)
-            if took_ns > _LONGEST_RESERVATION_NS // 5:
+            if is_too_long or took_ns > _COSTLY_RESERVATION_NS:
                 self._quarantine.yield_for(took_ns, now_ns)
 
     def _end_reservation(self, seat: Seat) -> None:

@@ -12,8 +12,9 @@ from __future__ import annotations
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from stubd.base.errors import ModelError, StubDied
@@ -28,26 +29,43 @@ _MOST_PARAMETERS = 32
 _MEMORY_NS = 600 * 10**9
 _SHORTEST_WAIT_NS, _LONGEST_WAIT_NS = 10**9, 300 * 10**9
 _WAIT_IN_RESTARTS = 4
+_SHORTEST_TRIAL_NS, _LONGEST_TRIAL_NS = 3 * 10**8, 5 * 10**9
+_LEADING_BYTES = 64 << 10
 _SAMPLES, _SAMPLE_BYTES = 4, 1 << 10  # of each large tensor, which takes about 2 µs
 
 
-def fingerprints(request: Request) -> tuple[int, ...]:
-    """One number for the request's inputs, and one for the inputs with each parameter.
+def take_sample(request: Request) -> int:
+    """A quick checksum of the inputs. Take it before a model can write to the large ones."""
+    if not request.sample:
+        request.sample = _hash_inputs(request, _spread_checksum)
+    return request.sample
+
+
+def _fingerprints(request: Request) -> tuple[int, ...]:
+    """The sample, a longer checksum, and a number for the sample with each parameter.
 
     Any one that matches makes a suspect. So a parameter that differs at each try, such as a
-    forwarded trace header, hides nothing, and a parameter that is the poison stays known after an
-    innocent request with the same inputs has been cleared.
+    forwarded trace header, hides nothing. And when an innocent request with the same sample is
+    cleared, the poison stays known by whatever tells the two apart.
     """
     if not request.fingerprints:
-        inputs = hash(frozenset((*tensor[:3], _checksum(tensor[3])) for tensor in request.inputs))
-        parameters = list((request.envelope.parameters or {}).items())[:_MOST_PARAMETERS]
-        request.fingerprints = inputs, *(hash((inputs, each)) for each in parameters)
+        sample, longer = take_sample(request), _hash_inputs(request, _leading_checksum)
+        parameters = islice((request.envelope.parameters or {}).items(), _MOST_PARAMETERS)
+        request.fingerprints = sample, longer, *(hash((sample, each)) for each in parameters)
     return request.fingerprints
 
 
-def _checksum(data: Any) -> int:
+def _hash_inputs(request: Request, checksum: Callable[[Any], int]) -> int:
+    return hash(frozenset((*tensor[:3], checksum(tensor[3])) for tensor in request.inputs))
+
+
+def _leading_checksum(data: Any) -> int:
+    return zlib.crc32(first_bytes(data, _LEADING_BYTES))
+
+
+def _spread_checksum(data: Any) -> int:
     if isinstance(data, DeviceData) or len(data) <= INLINE_BYTES:
-        return zlib.crc32(first_bytes(data, INLINE_BYTES))
+        return _leading_checksum(data)
     checksum, last = 0, len(data) - _SAMPLE_BYTES
     for start in range(0, last + 1, last // (_SAMPLES - 1)):
         checksum = zlib.crc32(data[start : start + _SAMPLE_BYTES], checksum)
@@ -60,17 +78,22 @@ class Quarantine:
         self.suspects: OrderedDict[int, int] = OrderedDict()  # fingerprint -> when, oldest first
         self.waiting = RequestQueue(policies or config_pb.ModelDynamicBatching())
         self.next_turn_ns = 0  # from then on a suspect runs, whoever else waits
+        # A stream may never end, so a suspect one runs alone only until it is past the point at
+        # which the crash came.
+        self.trial_ns = _SHORTEST_TRIAL_NS
         self._wait_ns = _SHORTEST_WAIT_NS
         self._crashed_ns: int | None = None  # until a stub is back
         self._is_recurring = False  # the last crash was of known suspects
         self._others_asked = False  # since a suspect last ran
         self._has_cleared = False  # since `release_cleared` last looked
 
-    def accuse(self, requests: Iterable[Request], now_ns: int) -> bool:
+    def accuse(self, requests: Sequence[Request], now_ns: int) -> bool:
         """Makes suspects of the requests that were running in a crash. Says if any is a new one."""
-        accused = list(map(fingerprints, requests))
+        accused = list(map(_fingerprints, requests))
         is_news = any(self.suspects.keys().isdisjoint(each) for each in accused)
         self._crashed_ns, self._is_recurring = now_ns, not is_news
+        ran_ns = now_ns - min(request.received_ns for request in requests)
+        self.trial_ns = min(2 * ran_ns + _SHORTEST_TRIAL_NS, _LONGEST_TRIAL_NS)
         for each in accused:
             for fingerprint in each:
                 self.suspects[fingerprint] = now_ns
@@ -81,7 +104,7 @@ class Quarantine:
 
     def is_suspect(self, request: Request, now_ns: int) -> bool:
         self._forget_old(now_ns)
-        return not self.suspects.keys().isdisjoint(fingerprints(request))
+        return not self.suspects.keys().isdisjoint(_fingerprints(request))
 
     def watch(self, suspect: Request) -> None:
         """Clears the suspect if the model lives through it."""

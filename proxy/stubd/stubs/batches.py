@@ -19,7 +19,7 @@ from stubd.inference.backpressure import BackPressure
 from stubd.inference.envelope import PLAIN
 from stubd.inference.request import Request, Response, fail_all
 from stubd.scheduling.dispatcher import Dispatcher
-from stubd.scheduling.quarantine import fingerprints
+from stubd.scheduling.quarantine import take_sample
 from stubd.scheduling.worker import Seat
 from stubd.stubs.link import Adopted, Link, Message
 from stubd.stubs.supervisor import StubOwner
@@ -103,7 +103,7 @@ class Workload(ABC):
                 for tensor in inputs:
                     if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
                         if not request.may_be_on_device:
-                            fingerprints(request)  # while the model has not written to the inputs
+                            take_sample(request)
                         inputs = self.link.lend(inputs, copies=request.keeps_inputs)
                         break
                 extras, envelope, trace = None, request.envelope, request.trace

@@ -66,6 +66,9 @@ class Call(Request):
             response = Response(None, ServingError(f"{message} {error.message}", error.code))
         self.calls.answer(self, response)
 
+    def serves(self, other: Request) -> bool:
+        return self is other or any(parent.serves(other) for parent in self.parents)
+
     def backlog(self) -> int:
         return max(self.unread - messages.REPORT_CONSUMED_BYTES, 0)  # that much may have been read
 

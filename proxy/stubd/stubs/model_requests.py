@@ -28,7 +28,7 @@ class ModelRequests:
         self.calls = Calls(stub, link)
         self._methods: dict[str, Callable[..., Any]] = {
             "execute_is_async": stub.allow_overlap,
-            "pin_module": stub.files.pin,
+            "pin_module": stub.code.pin,
             "load_model": self._load_model,
             "unload_model": lambda name, dependents: control(
                 "unload_model", name, {"unload_dependents": bool(dependents)}

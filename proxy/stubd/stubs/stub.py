@@ -21,8 +21,8 @@ from stubd.stubs.crashes import Cause, Crash, natural_cause
 from stubd.stubs.forked_workers import ForkedWorkers
 from stubd.stubs.forker import Forker
 from stubd.stubs.link import Link, Message
-from stubd.stubs.model_files import ModelFiles
 from stubd.stubs.model_requests import ModelRequests
+from stubd.stubs.pinned_code import PinnedCode
 from stubd.stubs.process import Process
 from stubd.stubs.supervisor import StubOwner
 from stubd.stubs.watchdog import Watchdog
@@ -43,10 +43,10 @@ class Stage(enum.Enum):
 
 
 class Stub(Workload):
-    def __init__(self, model: StubOwner, name: str, forker: Forker, files: ModelFiles) -> None:
+    def __init__(self, model: StubOwner, name: str, forker: Forker, code: PinnedCode) -> None:
         supervisor = model.supervisor
         self.name = name
-        self.files = files
+        self.code = code
         self.stage = Stage.STARTING
         self.args: dict[str, str] = {}
         self.facts: dict[str, Any] = {}  # its interpreter, and the class's optional hooks

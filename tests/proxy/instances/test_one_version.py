@@ -32,8 +32,6 @@ class TritonPythonModel:
 
     def execute(self, requests):
         from package import lazy
-        with open(self.folder / "calls.log", "a") as log:
-            log.write("called\\n")
         return [answer(OUT=[os.getpid(), %d, helper.N, lazy.N, shared.N, self.weight])]
 """
 
@@ -46,7 +44,7 @@ def code(number, config=""):
 
 def models(config=""):
     first = code(1, config)
-    first["m"] |= {"weight": "1", "calls.log": ""}
+    first["m"] |= {"weight": "1"}
     return first
 
 
@@ -85,6 +83,7 @@ def delete_code(repository):
 def test_a_replacement_runs_the_code_that_was_loaded(serve, edit):
     server = serve(models())
     survivor = int(server.marks("started")[0])
+    answers(server, 1)  # one of the two imports the lazy module
     edit(server.repository)
     replacement = crash_one(server)
     assert answers(server) == ({survivor, replacement}, {(1, 1, 1, 1, 1)})
@@ -93,7 +92,6 @@ def test_a_replacement_runs_the_code_that_was_loaded(serve, edit):
 
 def test_a_recycled_stub_runs_the_code_that_was_loaded(serve):
     files = models(parameter("MAX_REQUESTS", 2))
-    del files["m"]["calls.log"]
     server = serve(files)
     write_models(server.repository, code(2))
     pids, values = answers(server, 12)
@@ -115,7 +113,6 @@ def test_a_restart_never_mixes_the_old_code_with_the_new(serve):
 
 def test_new_weights_in_a_replacement_are_never_served_beside_the_old(serve):
     files = models(CACHED) | {"pipeline": ensemble("m IN OUT", more=CACHED)}
-    del files["m"]["calls.log"]
     server = serve(files, "--cache-config=local,size=100000")
     for name in "m", "pipeline":
         assert answers(server, name=name)[1] == {(1, 1, 1, 1, 1)}
@@ -126,16 +123,26 @@ def test_new_weights_in_a_replacement_are_never_served_beside_the_old(serve):
     assert "weight changed on disk" in reason(server) and "weight changed on disk" in server.log
 
 
-def test_a_file_that_the_model_keeps_writing_does_not_restart_it_for_ever(serve):
-    server = serve(models())
-    answers(server)
-    crash_one(server)
-    wait_until(lambda: len(answers(server)[0]) == 2, "both instances to serve")
-    started = len(server.marks("started"))
-    survivor = int(server.marks("started")[-2])
+KEEPS_WRITING = """
+def write(path):
+    while True:
+        path.write_text("state")
+        time.sleep(0.001)
+
+class TritonPythonModel:
+    def initialize(self, args):
+        path = Path(args["model_repository"], "state")
+        threading.Thread(target=write, args=[path], daemon=True).start()
+        time.sleep(0.05)
+        mark("started", os.getpid())
+"""
+
+
+def test_a_file_that_the_model_keeps_writing_restarts_no_sibling(serve):
+    server = serve({"m": model(KEEPS_WRITING, TWO) | {"state": ""}})
+    survivor = int(server.marks("started")[0])
     replacement = crash_one(server)
-    wait_until(lambda: answers(server)[0] == {survivor, replacement}, "both instances to serve")
-    assert len(server.marks("started")) == started + 1
+    assert {stub.pid for stub in server.stubs()} == {survivor, replacement}
 
 
 UNPACKS = """

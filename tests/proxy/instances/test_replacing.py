@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -9,7 +10,7 @@ from tritonclient.utils import InferenceServerException
 from stubd.base.settings import Settings
 from stubd.server.runtime import Runtime
 from tests.support.commands import stubd
-from tests.support.faults import ask, at_start, faulty, kill
+from tests.support.faults import TWO, ask, at_start, faulty, in_background, kill
 from tests.support.models import model, signature, write_models
 from tests.support.scheduling import Probe, control
 from tests.support.waiting import wait_until
@@ -137,3 +138,42 @@ def test_a_pool_with_no_stub_is_healthy_and_starts_one_for_a_request(tmp_path, m
 
     [response] = asyncio.run(serve_cold())
     assert response.error is None and response.outputs
+
+
+def test_a_rollback_does_not_hand_a_sequence_to_an_abandoned_one(serve):
+    server = serve({"m": sums()}, *EXPLICIT)
+    step(server, 1000, sequence_start=True)
+    write_models(server.repository, {"m": sums("2")})
+    assert control(server, "load", "m").ok
+    assert step(server, 1, sequence_start=True)[:2] == [1, 2]
+    shutil.rmtree(server.repository / "m/2")
+    assert control(server, "load", "m").ok
+    assert step(server, 1)[:2] == [2, 2]
+
+
+SLOW_SECOND = """
+class TritonPythonModel:
+    def initialize(self, args):
+        if (SCRATCH / "slow").exists() and args["model_instance_name"].endswith("_1"):
+            hold("second")
+"""
+
+
+def test_a_restart_ends_when_a_reload_removes_the_instance_that_it_is_starting(serve):
+    server = serve({"m": model(SLOW_SECOND, TWO)}, *EXPLICIT)
+    (server.scratch / "slow").touch()
+    restart = in_background(stubd, server, "restart", "m")
+    server.wait_at_gate("second")
+    write_models(server.repository, {"m": {"config.pbtxt": TWO.replace("2", "1")}})
+    assert control(server, "load", "m").ok
+    server.open_gate("second")
+    assert restart.result(8).returncode == 0
+
+
+def test_a_deadlock_is_found_while_another_instance_cannot_start(serve):
+    server = serve({"m": faulty(TWO)}, "--exit-timeout-secs=1")
+    at_start(server, "m", "raise:no")
+    kill(ask(server, "m"))
+    server.wait_for_log("cannot start")
+    with pytest.raises(InferenceServerException, match="deadlock"):
+        ask(server, "m", "call:m:ok", client_timeout=6)

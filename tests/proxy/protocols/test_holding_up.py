@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import grpc
 import numpy as np
 import psutil
+import requests
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.faults import in_background
@@ -183,3 +184,28 @@ def test_an_event_stream_that_is_not_read_counts_against_the_bytes_in_flight(ser
     with server.post("/v2/models/floods/generate_stream", {"id": "1000"}, stream=True):
         wait_until(lambda: bytes_in_flight(server, room) > 8 * MIB, "the events to be counted", 10)
     wait_until(lambda: bytes_in_flight(server, room) == 0, "all bytes to be given back")
+
+
+def test_max_inflight_requests_does_not_keep_a_sequence_from_its_end(serve):
+    pipeline = ensemble("m IN OUT")
+    pipeline["config.pbtxt"] = pipeline["config.pbtxt"].replace(
+        "ensemble_scheduling {", "ensemble_scheduling { max_inflight_requests: 1"
+    )
+    sequences = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+    server = serve({"m": adding(1, sequences), "e": pipeline}, "--exit-timeout-secs=1")
+    client = server.client("grpc")
+    assert send(client, "e", {"sequence_id": 1, "sequence_start": True}, IN=[1]).result(5)
+    second = send(client, "e", {"sequence_id": 2, "sequence_start": True}, IN=[1])
+    wait_until(
+        lambda: 'stubd_queue_depth{model="m",version="1"} 1' in metrics(server),
+        "it to be in the backlog",
+    )
+    try:
+        assert send(client, "e", {"sequence_id": 1, "sequence_end": True}, IN=[1]).result(5)
+        assert second.result(5)
+    finally:
+        second.call.cancel()
+
+
+def metrics(server):
+    return requests.get(server.url("/metrics", "metrics"), timeout=30).text

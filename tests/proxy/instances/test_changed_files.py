@@ -1,0 +1,269 @@
+"""The instances of a version agree, however its files are read and whenever they change."""
+
+import subprocess
+
+import pytest
+
+from tests.support.commands import stubd
+from tests.support.faults import TWO, kill
+from tests.support.models import model, parameter, signature, write_models
+from tests.support.waiting import wait_until
+
+READS = """
+FOLDER = Path(__file__).parents[1]
+
+def by_path(path):
+    import importlib.util
+    spec = importlib.util.spec_from_file_location("plugin", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.value = %s
+        mark("started", os.getpid())
+        gate = f"start-{len((SCRATCH / 'started').read_text().split())}"
+        if (SCRATCH / f"hold-{gate}").exists():
+            hold(gate)
+
+    def execute(self, requests):
+        return [answer(OUT=[os.getpid(), self.value])]
+"""
+WEIGHT = "int((FOLDER / 'weight').read_text())"
+
+
+def reads(expression, **files):
+    return {"m": model(READS % expression, signature("INT64") + TWO) | files}
+
+
+def values(server):
+    """What the two instances answer, once both are serving."""
+
+    def both():
+        seen = dict(server.infer("m", IN=[0])["OUT"].tolist() for _ in range(8))
+        return len(seen) == 2 and seen
+
+    return set(wait_until(both, "both instances to serve").values())
+
+
+def crash_one(server):
+    kill(int(server.infer("m", IN=[0])["OUT"][0]))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "by_path(FOLDER / 'plugin.py').N",
+        "__import__('runpy').run_path(str(FOLDER / 'plugin.py'))['N']",
+    ],
+    ids=["spec_from_file_location", "runpy"],
+)
+def test_code_that_is_loaded_by_its_path_is_never_mixed(serve, expression):
+    server = serve(reads(expression, **{"plugin.py": "N = 1"}))
+    (server.repository / "m/plugin.py").write_text("N = 22")
+    crash_one(server)
+    assert len(values(server)) == 1, server.log
+
+
+def test_a_library_that_ctypes_loads_is_never_mixed(serve, tmp_path):
+    def library(number):
+        (tmp_path / "n.c").write_text(f"int n(void) {{ return {number}; }}")
+        subprocess.run(["cc", "-shared", tmp_path / "n.c", "-o", tmp_path / "n.so"], check=True)
+        return (tmp_path / "n.so").read_bytes()
+
+    expression = "__import__('ctypes').CDLL(str(FOLDER / 'libn.so')).n()"
+    server = serve(reads(expression, **{"libn.so": library(1)}))
+    (server.repository / "m/libn.so").unlink()
+    (server.repository / "m/libn.so").write_bytes(library(2))
+    crash_one(server)
+    assert len(values(server)) == 1, server.log
+
+
+def test_a_module_that_was_moved_is_never_mixed(serve):
+    server = serve(reads("__import__('helper').N", **{"helper.py": "N = 1"}))
+    (server.repository / "m/helper.py").unlink()
+    write_models(server.repository, {"m": {"1/helper.py": "N = 2"}})
+    crash_one(server)
+    assert values(server) == {1}, server.log
+
+
+def test_a_newer_checkpoint_is_never_served_beside_the_older(serve):
+    server = serve(reads("int(max(FOLDER.glob('step-*')).read_text())", **{"step-1": "1"}))
+    (server.repository / "m/step-2").write_text("2")
+    crash_one(server)
+    assert len(values(server)) == 1, server.log
+
+
+def test_weights_that_change_while_a_replacement_initializes_are_never_mixed(serve):
+    server = serve(reads(WEIGHT, weight="1"))
+    (server.scratch / "hold-start-3").touch()
+    crash_one(server)
+    server.wait_at_gate("start-3")  # it has read the old weights
+    (server.repository / "m/weight").write_text("2")
+    server.open_gate("start-3")
+    server.wait_for_log("ready again")
+    assert len(values(server)) == 1, server.log
+
+
+def test_weights_that_change_twice_are_still_watched(serve):
+    server = serve(reads(WEIGHT, weight="1"))
+    (server.scratch / "hold-start-4").touch()
+    (server.repository / "m/weight").write_text("2")
+    crash_one(server)
+    server.wait_at_gate("start-4")  # the sibling
+    (server.repository / "m/weight").touch()
+    server.open_gate("start-4")
+    assert values(server) == {2}
+    (server.repository / "m/weight").write_text("3")
+    crash_one(server)
+    assert len(values(server)) == 1, server.log
+
+
+def test_weights_that_the_model_fetched_itself_are_watched(serve):
+    fetch = "((FOLDER / 'weight').exists() or (FOLDER / 'weight').write_text('1'))"
+    files = reads(WEIGHT)
+    files["m"]["1/model.py"] += f"\n{fetch}\n"
+    server = serve(files)
+    (server.repository / "m/weight").write_text("2")
+    crash_one(server)
+    assert len(values(server)) == 1, server.log
+
+
+GENERATES = """
+import importlib, tempfile
+
+class TritonPythonModel:
+    def initialize(self, args):
+        sys.dont_write_bytecode = True
+        self.folder = tempfile.mkdtemp(dir=SCRATCH)
+        sys.path.append(self.folder)
+
+    def execute(self, requests):
+        Path(self.folder, "generated.py").write_text(f"N = {given(requests[0])[0]}")
+        sys.modules.pop("generated", None)
+        importlib.invalidate_caches()
+        return [answer(OUT=[importlib.import_module("generated").N])]
+"""
+
+
+def test_a_module_that_the_model_writes_is_imported_as_written(serve):
+    server = serve({"m": model(GENERATES)})
+    assert [server.infer("m", IN=[each])["OUT"][0] for each in (1, 22)] == [1, 22]
+
+
+THREADS = """
+import os
+%s
+import numpy as np
+import triton_python_backend_utils as pb_utils
+import threadpoolctl
+
+class TritonPythonModel:
+    def execute(self, requests):
+        seen = [threadpoolctl.threadpool_info()[0]["num_threads"]]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("OUT", np.array(seen))])]
+"""
+
+
+def threads(count, line="os.environ['OPENBLAS_NUM_THREADS'] = '%d'"):
+    return {"m": {"1/model.py": THREADS % (line % count)}}
+
+
+def test_a_restart_takes_up_an_edited_variable(serve):
+    server = serve(threads(1))
+    assert server.infer("m", IN=[0])["OUT"] == 1
+    write_models(server.repository, threads(2))
+    assert stubd(server, "restart", "m").returncode == 0
+    assert server.infer("m", IN=[0])["OUT"] == 2
+
+
+def test_a_variable_before_numpy_works_in_a_large_environment(serve):
+    """Kubernetes gives a pod seven variables for each service of its namespace."""
+    env = {f"SERVICE_{index}_PORT_8080_TCP": "tcp://10.96.100.100:8080" for index in range(2500)}
+    assert serve(threads(1), env=env).infer("m", IN=[0])["OUT"] == 1
+
+
+def test_putenv_before_numpy_takes_effect(serve):
+    files = threads(1, "os.putenv('OPENBLAS_NUM_THREADS', '%d')")
+    assert serve(files, env={"OPENBLAS_NUM_THREADS": "2"}).infer("m", IN=[0])["OUT"] == 1
+
+
+LOGS = """
+class TritonPythonModel:
+    def initialize(self, args):
+        self.folder = Path(args["model_repository"])
+        mark("started", os.getpid())
+
+    def execute(self, requests):
+        with open(self.folder / "calls.log", "a") as log:
+            log.write("called\\n")
+        return [answer(OUT=[os.getpid()])]
+"""
+
+
+def test_a_models_own_log_does_not_make_a_crash_restart_its_siblings(serve):
+    server = serve({"m": model(LOGS, "instance_group { count: 3 }") | {"calls.log": ""}})
+    for count in 1, 2, 3:
+        kill(int(server.infer("m", IN=[0])["OUT"][0]))
+        wait_until(lambda count=count: server.log.count("ready again") >= count, "a replacement")
+    assert len(server.marks("started")) == 3 + 3
+
+
+RESOLVES = """
+sys.path.insert(0, os.path.dirname(os.path.realpath(__file__)))
+import helper
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [answer(OUT=[os.getpid(), helper.N])]
+"""
+
+
+def test_a_swapped_link_does_not_mix_code(serve, tmp_path):
+    for number in 1, 2:
+        files = model(RESOLVES, TWO) | {"1/helper.py": f"N = {number}"}
+        write_models(tmp_path / f"release-{number}", {"m": files})
+    link = tmp_path / "models/m"
+    link.parent.mkdir()
+    link.symlink_to(tmp_path / "release-1/m")
+    server = serve(link.parent)
+    link.unlink()
+    link.symlink_to(tmp_path / "release-2/m")
+    kill(int(server.infer("m", IN=[0])["OUT"][0]))
+    server.wait_for_log("ready again")
+    assert len(values(server)) == 1, server.log
+
+
+def test_a_worn_out_stub_is_kept_while_its_successor_cannot_read_the_weights(serve):
+    server = serve({"m": model(READS % WEIGHT, parameter("MAX_REQUESTS", 2)) | {"weight": "1"}})
+    (server.repository / "m/weight").write_text("half copied")
+    assert [server.infer("m", IN=[0])["OUT"][1] for _ in range(6)] == [1] * 6
+
+
+def test_a_restart_that_fails_leaves_no_variable_behind(serve):
+    server = serve(threads(0, "# %d"), env={"OPENBLAS_NUM_THREADS": "2"})
+    write_models(server.repository, threads(1, "os.environ['OPENBLAS_NUM_THREADS'] = '%d'; 1 / 0"))
+    assert stubd(server, "restart", "m").returncode == 1
+    kill(server.stubs()[0].pid)
+    assert server.infer("m", IN=[0])["OUT"] == 2
+
+
+SPAWNS = """
+import multiprocessing, helper
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.pool = multiprocessing.get_context("spawn").Pool(1)
+        self.pool.apply(helper.number)
+
+    def execute(self, requests):
+        return [answer(OUT=[os.getpid(), self.pool.apply(helper.number)])]
+"""
+
+
+def test_the_code_of_spawned_workers_is_never_mixed(serve):
+    server = serve({"m": model(SPAWNS, TWO) | {"1/helper.py": "def number(): return 1"}})
+    (server.repository / "m/1/helper.py").write_text("def number(): return 22")
+    crash_one(server)
+    assert len(values(server)) == 1, server.log

@@ -17,6 +17,7 @@ from stubd_stub.api.tensor import Array, Tensor, tensor_over
 from stubd_stub.backends.options import Options
 from stubd_stub.backends.signature import Ports, check, state_outputs
 from stubd_stub.dlpack import import_tensor
+from stubd_stub.shared_errors import log_and_withhold
 
 Arrays = dict[str, Array]
 BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has none; this keeps it apart from uint16
@@ -67,7 +68,7 @@ class FrameworkModel(ABC):
 
     def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse]:
         if len(requests) == 1:
-            return self._answer(requests)
+            return self._answer(requests, requests)
         # Padding could change the answers, so requests of different shapes run apart.
         groups: dict[object, list[InferenceRequest]] = {}
         for request in requests:
@@ -75,7 +76,7 @@ class FrameworkModel(ABC):
         responses = {
             id(request): response
             for group in groups.values()
-            for request, response in zip(group, self._answer(group), strict=True)
+            for request, response in zip(group, self._answer(group, requests), strict=True)
         }
         return [responses[id(request)] for request in requests]
 
@@ -88,17 +89,30 @@ class FrameworkModel(ABC):
             if tensor.name() not in self._ragged
         )
 
-    def _answer(self, group: list[InferenceRequest]) -> list[InferenceResponse]:
+    def _answer(
+        self, group: list[InferenceRequest], batch: list[InferenceRequest]
+    ) -> list[InferenceResponse]:
         try:
             return self._run_together(group)
         except Exception as error:
             if len(group) == 1 or not self._may_run_again:
-                Logger.log_error(f"{type(error).__name__}: {error}")
-                is_ours = isinstance(error, TritonModelException)
-                failure = TritonError(str(error) if is_ours else self.explain(error))
-                return [InferenceResponse(error=failure) for _ in group]
+                # A batch input has values from every request of the batch, not only this group's.
+                failure = self._log_failure(error, batch if self._per_batch else group)
+                return [InferenceResponse(error=TritonError(failure)) for _ in group]
         # The values of one request, such as an index out of range, should not fail the others.
-        return [self._answer([request])[0] for request in group]
+        return [self._answer([request], batch)[0] for request in group]
+
+    def _log_failure(self, error: Exception, quotable: list[InferenceRequest]) -> str:
+        """Returns the message for clients. The error may quote the data of any of `quotable`."""
+        clients = sum(
+            request._key > 0 and request._responder.has_clients  # a filler's key is negative
+            for request in quotable
+            if request._responder is not None
+        )
+        if clients > 1:
+            return log_and_withhold(error, clients)
+        Logger.log_error(f"{type(error).__name__}: {error}")
+        return str(error) if isinstance(error, TritonModelException) else self.explain(error)
 
     def _run_together(self, group: list[InferenceRequest]) -> list[InferenceResponse]:
         given = [{each.name(): _array(each) for each in request.inputs()} for request in group]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import re
 from collections.abc import Iterator
+from itertools import groupby
 from select import PIPE_BUF
 
 from stubd_shm.log_records import ANNOUNCEMENT, NEWLINE
@@ -13,6 +14,8 @@ Entry = tuple[int | None, str]  # the level, which a printed line lacks, and the
 
 _LONGEST_ENTRY_BYTES = 256 << 10  # a longer one becomes several
 _MOST_WRITERS = 64  # with half a record each: a worker may die between two pieces
+_MOST_UPDATES = 10  # a longer run of look-alike texts in one line is a progress bar
+_NOT_LETTERS = re.compile(r"[\W\d_]+")
 _PIECE = re.compile(rb" (\d{1,10}) (\d\d) ([01]) (.*)", re.DOTALL)
 
 
@@ -75,6 +78,16 @@ def _take_text(data: bytearray, keep: int = 0) -> str:
 
 
 def _printed(line: str) -> Iterator[Entry]:
-    # A progress bar redraws itself after each carriage return; a terminal shows the last.
-    if shown := line.rstrip("\r").rpartition("\r")[2]:
-        yield None, shown
+    if line := line.strip("\r"):
+        yield None, "\r".join(_without_redraws(line)) if "\r" in line else line
+
+
+def _without_redraws(line: str) -> Iterator[str]:
+    """Splits at carriage returns. A progress bar's updates differ only in numbers and symbols."""
+    for _, group in groupby(
+        filter(None, line.split("\r")), lambda text: _NOT_LETTERS.sub("", text)
+    ):
+        run = list(group)
+        if len(run) > _MOST_UPDATES:
+            run[1:-1] = [f"[{len(run) - 2} updates left out]"]
+        yield from run

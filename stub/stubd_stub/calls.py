@@ -49,13 +49,14 @@ class Call:
         "_key",
         "_parents",
         "_report_due",
+        "_waited_seconds",
         "_wake",
     )
 
     def __init__(self, connection: Connection, parents: list[int], *fields: Any) -> None:
         self._parents = parents
         self._batches = list(context.running)  # that were running when it was made
-        self._report_due = 0.0
+        self._report_due = self._waited_seconds = 0.0
         self._connection = connection
         self._key = key = next(connection.keys)
         self._arrived: deque[InferenceResponse] = deque()
@@ -149,7 +150,11 @@ class Call:
 
     def _report_waiting_thread(self) -> None:
         thread, main = threading.current_thread(), threading.main_thread()
-        if context.forked or thread is main or thread is context.loop_thread:
+        if context.forked:
+            self._waited_seconds += _SUSPICIOUS_SECONDS
+            if context.holds_up_execute is None or context.holds_up_execute(self._waited_seconds):
+                self._report(None, whole_instance=False)  # the proxy knows the worker's batch
+        elif thread is main or thread is context.loop_thread:
             self._report(current_batch.get(), whole_instance=True)
         elif (batch := current_batch.get()) in context.running:  # under asyncio.to_thread
             self._report(batch, whole_instance=False)
@@ -160,7 +165,7 @@ class Call:
             self._report(self._batches[0], whole_instance=False)
 
     def _report_waiting_task(self) -> None:
-        if threading.current_thread() is context.loop_thread:
+        if threading.current_thread() is context.loop_thread and not context.forked:
             self._report(current_batch.get(), whole_instance=False)
         else:
             self._report_waiting_thread()

@@ -18,6 +18,8 @@ class Context:
     verbose: bool = False
     serving: bool = False  # between `initialize` and `finalize`
     forked: bool = False
+    # Set at the first fork. Takes the seconds that a worker's call has waited; see worker_waits.py.
+    holds_up_execute: Callable[[float], bool] | None = None
     loop_thread: threading.Thread | None = None  # where `async def execute` runs
     startup_threads: frozenset[threading.Thread] = frozenset()
     running: dict[int, list[int]] = field(default_factory=dict)  # batch key -> request keys

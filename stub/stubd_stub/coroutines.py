@@ -1,6 +1,6 @@
 """The event loop of a model with async hooks.
 
-It has a thread to itself, as on Triton, so that tasks go on after `execute` has returned.
+The loop has a thread to itself, as on Triton, so that tasks go on after `execute` has returned.
 """
 
 from __future__ import annotations
@@ -18,15 +18,19 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 _starting = threading.Lock()
+unfinished: set[Coroutine[Any, Any, Any]] = set()  # those given to `start`
 
 
 def start(coroutine: Coroutine[Any, Any, _Result]) -> Future[_Result]:
-    """The task inherits this thread's context variables."""
+    """Runs a coroutine on the loop. Its task inherits this thread's context variables."""
     import asyncio  # most models never pay the 30 ms of this import
 
     with _starting:
         loop = _running_loop()
-    return asyncio.run_coroutine_threadsafe(coroutine, loop)
+    unfinished.add(coroutine)
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    future.add_done_callback(lambda _: unfinished.discard(coroutine))
+    return future
 
 
 @cache

@@ -15,6 +15,7 @@ from stubd_stub import process
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.connection import Connection
 from stubd_stub.context import context
+from stubd_stub.worker_waits import WorkerWaits
 
 _STOP_SIGNALS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
@@ -29,6 +30,7 @@ class Forks:
         self._side_socket = side_socket
         self._connecting = threading.Lock()
         self._forking = threading.local()
+        self._waits: WorkerWaits | None = None
         os.register_at_fork(
             before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child
         )
@@ -52,11 +54,16 @@ class Forks:
             transfer.tracking.acquire()
             if not forking.will_exec:
                 transfer.leave_heap()
+                if self._waits is None and not context.forked:
+                    self._waits = WorkerWaits()
+                    context.holds_up_execute = self._waits.holds_up_execute
 
     def _in_parent(self) -> None:
         forking = self._forking
         if forking.transfer:
             forking.transfer.tracking.release()
+        if self._waits is not None and not context.forked:
+            self._waits.start_answering()
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def _in_child(self) -> None:

@@ -34,7 +34,7 @@ from stubd.inference.envelope import Envelope
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.parameters import Fields, read_parameters
-from stubd.protocols.slicing import Outbox, Steps
+from stubd.protocols.slicing import JobQueue, Steps
 from stubd_shm.codes import Code
 
 Inputs = Mapping[str, Any]
@@ -193,7 +193,7 @@ class _CallRequest(ClientRequest):
         self._host, self._call = host, call
         self._given, call.given = call.given, []
         self._alarm: asyncio.TimerHandle | None = None
-        self._outbox: Outbox | None = None
+        self._outbox: JobQueue | None = None
         self._bytes_delivered = 0
         self.id = call.id
         self.has_counted_strings = True  # they are packed here
@@ -235,7 +235,7 @@ class _CallRequest(ClientRequest):
         else:
             if outbox is None or not outbox.size:
                 return call.put(response)
-        self._outbox = outbox = outbox or Outbox(self.frontend.slicer)
+        self._outbox = outbox = outbox or JobQueue(self.frontend.slicer)
         return outbox.add(self._copy_out(response), response.size, self._give_up, lambda: True)
 
     def _send(self) -> Steps[None]:

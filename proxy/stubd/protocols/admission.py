@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stubd.base.settings import Settings
-    from stubd.protocols.connection import Connection
+    from stubd.protocols.connection import ClientConnection
 
 _SPARE_DESCRIPTORS = 64  # for stubs that have to be replaced, and for refusals
 _MOST_REFUSED = 8  # that stay open until their clients have read the reason
@@ -19,18 +19,18 @@ _DESCRIPTORS = "/proc/self/fd"
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self.admitted: set[Connection] = set()
+        self.admitted: set[ClientConnection] = set()
         # Longest idle first. A connection that turns busy stays here until a search meets it,
         # so neither a request nor a search costs more when there are more connections.
-        self.idle: OrderedDict[Connection, None] = OrderedDict()
-        self._refused: dict[Connection, None] = {}
+        self.idle: OrderedDict[ClientConnection, None] = OrderedDict()
+        self._refused: dict[ClientConnection, None] = {}
         self._settings = settings
         self._other_descriptors = 0  # that were open at the last count
 
-    def everyone(self) -> list[Connection]:
+    def everyone(self) -> list[ClientConnection]:
         return [*self.admitted, *self._refused]
 
-    def admit(self, connection: Connection) -> str | None:
+    def admit(self, connection: ClientConnection) -> str | None:
         """Closes idle connections to make room. Gives the reason if there is still none."""
         self.admitted.add(connection)
         # The kernel gives out the lowest free number, so all below this one are in use.
@@ -48,7 +48,7 @@ class Admission:
             self.idle[connection] = None
         return reason
 
-    def forget(self, connection: Connection) -> None:
+    def forget(self, connection: ClientConnection) -> None:
         self.admitted.discard(connection)
         self.idle.pop(connection, None)
         self._refused.pop(connection, None)

@@ -19,7 +19,7 @@ _LINGER_SECONDS = 5
 _UNACKNOWLEDGED, _UNREAD = termios.TIOCOUTQ, termios.FIONREAD  # SIOCOUTQ and SIOCINQ of tcp(7)
 
 
-class Connection(asyncio.BufferedProtocol):
+class ClientConnection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self, frontend: Frontend) -> None:
@@ -52,10 +52,10 @@ class Connection(asyncio.BufferedProtocol):
         """Ends every request on this connection with the error, as far as that can be said."""
         raise NotImplementedError
 
-    def _look_at_requests(self) -> None:
+    def _check_stalled_requests(self) -> None:
         raise NotImplementedError
 
-    def _say_goodbye(self) -> None:
+    def _announce_close(self) -> None:
         pass
 
     # From the event loop.
@@ -70,13 +70,13 @@ class Connection(asyncio.BufferedProtocol):
             elif self.frontend.patience is not None:
                 self.wind_down(self.frontend.patience)
         except Exception as error:
-            self.break_off(error)
+            self.abort_for_fault(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = self._is_over = True
         self.frontend.admission.forget(self)
 
-    def look(self) -> None:
+    def check_stalled(self) -> None:
         """Called once a second, to give up on a peer that has stalled."""
         if self.is_lost:
             return
@@ -87,11 +87,11 @@ class Connection(asyncio.BufferedProtocol):
             ):
                 self.abort()
             elif not self._is_over:
-                self._look_at_requests()
+                self._check_stalled_requests()
             if self not in self._idle and not self.is_busy():
                 self._idle[self] = None  # a search met it while its answer was on the way
         except Exception as error:
-            self.break_off(error)
+            self.abort_for_fault(error)
 
     def _seconds_stalled(self) -> int:
         unsent = self.transport.get_write_buffer_size()
@@ -118,7 +118,7 @@ class Connection(asyncio.BufferedProtocol):
         if self.is_idle():
             self.frontend.admission.forget(self)
             if not self._is_over:
-                self._say_goodbye()
+                self._announce_close()
             self._is_over = True
             self.transport.close()
 
@@ -126,7 +126,7 @@ class Connection(asyncio.BufferedProtocol):
         self._is_over = True
         self.transport.abort()
 
-    def break_off(self, error: Exception) -> None:
+    def abort_for_fault(self, error: Exception) -> None:
         """For a fault of the server's own, after which the client could not trust the bytes."""
         self.abort()
         as_serving_error(error)  # it logs a bug

@@ -42,7 +42,7 @@ class Frontend:
         self.slicer = Slicer(self.turns)
         self.date_field = _date_field()
         self.is_closed = False  # the time for its clients to finish is over
-        self.patience: float | None = None  # once it is stopping: see `Connection.wind_down`
+        self.patience: float | None = None  # once it is stopping: see `ClientConnection.wind_down`
         self.budget = gateway.budget
         self._inflating = asyncio.Semaphore(2)
         # Every read is copied out or parsed before the next, so one buffer serves all sockets.
@@ -52,7 +52,7 @@ class Frontend:
         """Called once a second."""
         self.date_field = _date_field()
         if connections := self.admission.everyone():
-            self.turns.for_each(connections, lambda each: each.look())
+            self.turns.for_each(connections, lambda each: each.check_stalled())
             self.admission.count_descriptors()  # models may have taken the spare ones
             self.admission.make_room()
 

@@ -16,7 +16,7 @@ from stubd.base.errors import ServingError, shutting_down
 from stubd.base.log import log
 from stubd.base.tasks import spawn
 from stubd.protocols import sockets
-from stubd.protocols.connection import Connection
+from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
@@ -86,11 +86,11 @@ class Listeners:
         if self._shares_http:
             await self._open_unix_socket()
 
-    def _connect_http(self) -> Connection:
+    def _connect_http(self) -> ClientConnection:
         return HttpConnection(self._frontend, self._router)
 
     async def _open_port(
-        self, name: str, connect: Callable[[], Connection], *, shared: bool = False
+        self, name: str, connect: Callable[[], ClientConnection], *, shared: bool = False
     ) -> None:
         host = getattr(self._settings, f"{name}_address").strip("[]")
         number = getattr(self._settings, f"{name}_port")

@@ -127,7 +127,7 @@ class Slicer:
                 self._loop.call_soon(self._rest, _RESTING_TURNS, 0.0)
 
 
-class Outbox:
+class JobQueue:
     """Runs jobs one after another, so that the responses on a stream keep their order."""
 
     __slots__ = ("_jobs", "_slicer", "size")

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from stubd.base.errors import ServingError
 from stubd.base.settings import Settings
-from stubd.protocols.connection import Connection
+from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
 
 _RECORD_BYTES = 16 << 10  # OpenSSL takes one record whole or not at all
@@ -52,7 +52,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
     _socket: asyncio.Transport
     _handshake_timer: asyncio.TimerHandle
 
-    def __init__(self, context: ssl.SSLContext, connect: Callable[[], Connection]) -> None:
+    def __init__(self, context: ssl.SSLContext, connect: Callable[[], ClientConnection]) -> None:
         self._connection = connect()
         self._frontend = self._connection.frontend
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -172,7 +172,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._drop_queue()
             self._socket.close()
         except Exception as error:
-            self._connection.break_off(error)
+            self._connection.abort_for_fault(error)
         if self._outgoing.pending:
             self._flush()
 
@@ -212,7 +212,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         except ssl.SSLError:
             self.abort()
         except Exception as error:
-            self._connection.break_off(error)
+            self._connection.abort_for_fault(error)
 
     def _encrypt(self) -> None:
         queue, room = self._queue, _STEP_BYTES

@@ -72,7 +72,7 @@ def test_the_look_at_all_connections_takes_many_turns(rig):
     looked = []
 
     class Counted(HttpConnection):
-        def look(self):
+        def check_stalled(self):
             looked.append(self)
 
     async def tick():

@@ -11,7 +11,6 @@ from stubd.base.faults import as_serving_error
 from stubd.base.tasks import once_a_turn
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
-from stubd.protocols.grpc.farewell import Farewell
 from stubd.protocols.grpc.frames import (
     END_HEADERS,
     END_STREAM,
@@ -20,11 +19,12 @@ from stubd.protocols.grpc.frames import (
     Http2Error,
     frame,
 )
+from stubd.protocols.grpc.graceful_close import GracefulClose
 from stubd.protocols.grpc.header_blocks import MAX_HEADER_BYTES, BlockDecoder, Headers
 from stubd.protocols.grpc.methods import Metadata
-from stubd.protocols.grpc.outflow import Outflow, Stream
 from stubd.protocols.grpc.reading import MOST_UNREAD_REPLIES, WINDOW_BYTES, FrameReader
 from stubd.protocols.grpc.rpc import Bytes
+from stubd.protocols.grpc.writing import FrameWriter, Stream
 from stubd_shm.messages import INLINE_BYTES
 
 MAX_STREAMS = 10_000
@@ -50,26 +50,26 @@ class GrpcConnection(FrameReader):
         # All the answers of one turn of the loop leave in one write.
         self._flush_soon = once_a_turn(frontend.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
-        self._outflow = Outflow(frontend, self._on_ended)
-        self._farewell = Farewell(self)
+        self._writer = FrameWriter(frontend, self._on_ended)
+        self._graceful_close = GracefulClose(self)
         self._last_served: int | None = None  # the stream that the final GOAWAY named
         self._after_greeting: Callable[[], None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.reply(_GREETING)
-        self._farewell.limit_age()
+        self._graceful_close.limit_age()
         super().connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._farewell.cancel()
+        self._graceful_close.cancel()
         self._forget_all()
 
     def pause_writing(self) -> None:
-        self._outflow.is_blocked = True
+        self._writer.is_blocked = True
 
     def resume_writing(self) -> None:
-        self._outflow.is_blocked = False
+        self._writer.is_blocked = False
         self._flush_soon()
 
     def is_busy(self) -> bool:
@@ -95,9 +95,11 @@ class GrpcConnection(FrameReader):
 
     def wind_down(self, patience: float) -> None:
         if self._awaits_preface and self._is_greeting():
-            self._after_greeting = self._after_greeting or partial(self._farewell.begin, patience)
+            self._after_greeting = self._after_greeting or partial(
+                self._graceful_close.begin, patience
+            )
         elif not self._is_over:
-            self._farewell.begin(patience)
+            self._graceful_close.begin(patience)
             for stream in list(self._streams.values()):
                 stream.rpc.wind_down()
 
@@ -113,20 +115,20 @@ class GrpcConnection(FrameReader):
             stream.rpc.fail(error)
         self._flush()
 
-    def _say_goodbye(self) -> None:
+    def _announce_close(self) -> None:
         self.take_no_more_calls()
         self._flush()
 
-    def _look_at_requests(self) -> None:
+    def _check_stalled_requests(self) -> None:
         if not self._is_greeting():
             self._end_greeting()
         is_waiting = self._awaits_preface or self._is_midway()
         if is_waiting and self._quiet_seconds > STALLED_REQUEST_SECONDS:
             self.abort()
         elif self._streams:
-            is_blocked = self._outflow.is_blocked
+            is_blocked = self._writer.is_blocked
             self.frontend.turns.for_each(
-                self._streams.values(), lambda stream: stream.rpc.look(is_blocked)
+                self._streams.values(), lambda stream: stream.rpc.check_stalled(is_blocked)
             )
 
     # Frames other than DATA.
@@ -177,8 +179,8 @@ class GrpcConnection(FrameReader):
         if not size:
             raise Http2Error("a window cannot widen by 0")
         if (stream := self._streams.get(stream_id)) or not stream_id:
-            self._outflow.widen(stream, size)
-            if self._outflow.waiting:
+            self._writer.widen(stream, size)
+            if self._writer.waiting:
                 self._flush_soon()
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
@@ -190,10 +192,10 @@ class GrpcConnection(FrameReader):
         elif kind == frames.PING and not flags & frames.ACK:
             self.reply(frame(frames.PING, frames.ACK, 0, payload))
         elif kind == frames.PING:
-            self._farewell.on_ping_answered(payload)
+            self._graceful_close.on_ping_answered(payload)
         elif kind == frames.SETTINGS and not flags & frames.ACK:
             for setting, value in frames.SETTING.iter_unpack(payload):
-                self._outflow.apply(setting, value)
+                self._writer.apply(setting, value)
             self.reply(frame(frames.SETTINGS, frames.ACK, 0))
         elif kind == frames.CONTINUATION:
             if self._open_headers is None or self._open_headers[0] != stream_id:
@@ -219,10 +221,10 @@ class GrpcConnection(FrameReader):
     ) -> None:
         if (stream := self._streams.get(stream_id)) is not None:
             try:
-                self._outflow.send(stream, headers, parts, size, trailers)
+                self._writer.send(stream, headers, parts, size, trailers)
                 self._flush_soon()
             except Exception as error:
-                self.break_off(error)
+                self.abort_for_fault(error)
 
     def give_up(self, stream_id: int) -> None:
         if stream := self._streams.get(stream_id):
@@ -250,7 +252,7 @@ class GrpcConnection(FrameReader):
         if stream is self._data_stream:
             self._data_stream = None
         if stream.queue is not None:
-            self._outflow.drop(stream)
+            self._writer.drop(stream)
         if stream.charged:
             self.frontend.budget.used -= stream.charged
         stream.rpc.close()
@@ -276,7 +278,7 @@ class GrpcConnection(FrameReader):
                 error = Http2Error(failure.message, frames.INTERNAL_ERROR)
             self._go_away(error)
         except Exception as second:
-            self.break_off(second)
+            self.abort_for_fault(second)
 
     def _go_away(self, error: Http2Error) -> None:
         last = self._last_stream if self._last_served is None else self._last_served
@@ -290,21 +292,21 @@ class GrpcConnection(FrameReader):
     # Writing.
 
     def reply(self, control: bytes) -> None:
-        self._outflow.ready.append(control)
+        self._writer.ready.append(control)
         self._flush_soon()
 
     def _flush(self) -> None:
-        outflow = self._outflow
+        writer = self._writer
         # The greeting waits for the client's, so that closing a silent connection says nothing.
-        if self._is_over or outflow.is_blocked or self._awaits_preface:
-            if len(outflow.ready) > MOST_UNREAD_REPLIES:
+        if self._is_over or writer.is_blocked or self._awaits_preface:
+            if len(writer.ready) > MOST_UNREAD_REPLIES:
                 self.abort()
             return
         try:
-            if outflow.waiting:
-                outflow.advance()
-            ready, size = outflow.ready, outflow.ready_data
-            outflow.ready, outflow.ready_data = [], 0
+            if writer.waiting:
+                writer.advance()
+            ready, size = writer.ready, writer.ready_data
+            writer.ready, writer.ready_data = [], 0
             # The transport keeps each part, and with it a tensor's block, until it has been sent.
             if size <= _JOINED_BYTES:
                 self.transport.write(joined := b"".join(ready))
@@ -312,9 +314,9 @@ class GrpcConnection(FrameReader):
             else:
                 self.transport.writelines(ready)
                 self._written += sum(map(len, ready))
-            if size and outflow.waiting:
+            if size and writer.waiting:
                 self._flush_soon()
             elif self._last_served is not None and not self._streams:
                 self._close_when_sent()
         except Exception as error:
-            self.break_off(error)
+            self.abort_for_fault(error)

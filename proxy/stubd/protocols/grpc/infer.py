@@ -23,7 +23,7 @@ from stubd.protocols.grpc.messages import (
 )
 from stubd.protocols.grpc.rpc import Bytes, Rpc
 from stubd.protocols.grpc.wire import guess_parts, size_without_tensors, varint
-from stubd.protocols.slicing import Outbox, Steps, while_wanted
+from stubd.protocols.slicing import JobQueue, Steps, while_wanted
 from stubd.protocols.status import shortened
 from stubd_shm.messages import INLINE_BYTES
 
@@ -140,7 +140,7 @@ class _InferRpc(Rpc):
         Rpc.__init__(self, connection, stream, metadata)
         self.requests: set[_GrpcRequest] = set()
         self.is_half_closed = self.was_asked = False
-        self.outbox: Outbox | None = None  # from the first response that needs one
+        self.outbox: JobQueue | None = None  # from the first response that needs one
 
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
         raise NotImplementedError
@@ -184,7 +184,7 @@ class _InferRpc(Rpc):
 
     def send_in_steps(self, steps: Steps[None], size: int) -> None:
         if self.outbox is None:
-            self.outbox = Outbox(self.connection.frontend.slicer)
+            self.outbox = JobQueue(self.connection.frontend.slicer)
         # Even on a call that has ended: `deliver` gives back what its request holds.
         self.outbox.add(steps, size, self.fail, lambda: True)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stubd.protocols.connection import Connection
+from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.frames import (
@@ -18,8 +18,8 @@ from stubd.protocols.grpc.frames import (
     frame,
 )
 from stubd.protocols.grpc.header_blocks import MAX_HEADER_BYTES
-from stubd.protocols.grpc.outflow import Outflow, Stream
 from stubd.protocols.grpc.rpc import STEP_BYTES
+from stubd.protocols.grpc.writing import FrameWriter, Stream
 
 WINDOW_BYTES = 1 << 30  # what is in flight is limited by the frontend, not by flow control
 _HALF_WINDOW_BYTES = WINDOW_BYTES // 2
@@ -30,8 +30,8 @@ MOST_UNREAD_REPLIES = 20_000  # frames queued for a peer that asks and asks but 
 _DIRECT_BYTES = 32 << 10  # at least this much of a frame is read straight into its message
 
 
-class FrameReader(Connection):
-    _outflow: Outflow
+class FrameReader(ClientConnection):
+    _writer: FrameWriter
 
     def __init__(self, frontend: Frontend) -> None:
         # For the life of the connection.
@@ -97,7 +97,7 @@ class FrameReader(Connection):
                     self._unparsed = b""
                 else:
                     self._read_rest(data, position)
-                if len(self._outflow.ready) > MOST_UNREAD_REPLIES:
+                if len(self._writer.ready) > MOST_UNREAD_REPLIES:
                     self._flush()  # one turn of the loop may read megabytes of pings
         except Exception as error:
             self._on_fault(error)

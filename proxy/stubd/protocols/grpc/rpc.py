@@ -126,7 +126,7 @@ class Rpc:
         waiting = 0 if self._compressor is None else self._compressor.backlog
         return waiting + self.connection.backlog(self.stream)
 
-    def look(self, is_socket_full: bool) -> None:
+    def check_stalled(self, is_socket_full: bool) -> None:
         """While the socket is full, it is for the connection to say whether the client reads."""
         self._quiet_seconds += 1
         self._write_watch = watch = self._write_watch or WriteWatch()

@@ -10,7 +10,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.memo import Memo
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.request import Request
-from stubd.protocols.connection import Connection
+from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import (
     STALLED_REQUEST_SECONDS,
     Frontend,
@@ -43,7 +43,7 @@ class Router:
         self.known_heads = Memo[bytes, Head]()  # by their bytes, less the blank line
 
 
-class HttpConnection(Connection):
+class HttpConnection(ClientConnection):
     def __init__(self, frontend: Frontend, router: Router) -> None:
         # For the life of the connection.
         super().__init__(frontend)
@@ -104,7 +104,7 @@ class HttpConnection(Connection):
         if self._is_midway():
             self._refuse(error)
 
-    def _look_at_requests(self) -> None:
+    def _check_stalled_requests(self) -> None:
         if self._quiet_seconds > STALLED_REQUEST_SECONDS and self._is_midway():
             self._refuse(HttpError(f"nothing more came for {STALLED_REQUEST_SECONDS} s", 408))
 
@@ -320,7 +320,7 @@ class HttpConnection(Connection):
             self._written += size
             self._finish()
         except Exception as error:
-            self.break_off(error)
+            self.abort_for_fault(error)
 
     def reply_error(self, error: ServingError) -> None:
         if self._is_streaming:
@@ -368,7 +368,7 @@ class HttpConnection(Connection):
                 self.transport.writelines(parts if size > _JOINED_BYTES else [b"".join(parts)])
                 self._count_unsent()
             except Exception as error:
-                self.break_off(error)
+                self.abort_for_fault(error)
 
     def _count_unsent(self) -> None:
         """Counts the answer against the bytes in flight, while its client is behind."""

@@ -33,7 +33,7 @@ from stubd.protocols.http.large_json import (
     stream_in_steps,
 )
 from stubd.protocols.parameters import Fields, read_parameters
-from stubd.protocols.slicing import LIGHT_COST, Outbox, Steps
+from stubd.protocols.slicing import LIGHT_COST, JobQueue, Steps
 from stubd.protocols.status import HTTP_STATUS
 
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
@@ -144,7 +144,7 @@ class _EventStream(_FlatRequest):
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
-        self._outbox = Outbox(self.frontend.slicer)
+        self._outbox = JobQueue(self.frontend.slicer)
 
     def backlog(self) -> int:
         return super().backlog() + self._outbox.size

@@ -26,7 +26,7 @@ from stubd.protocols.http.infer import Inference
 from stubd.protocols.http.json_data import expect, parse_object
 from stubd.protocols.http.large_json import Gaps, in_steps, stream_in_steps
 from stubd.protocols.regions.registry import Place
-from stubd.protocols.slicing import Outbox, Steps
+from stubd.protocols.slicing import JobQueue, Steps
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
@@ -46,7 +46,7 @@ class _FramedInference(Inference):
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
-        self._outbox = Outbox(self.frontend.slicer)
+        self._outbox = JobQueue(self.frontend.slicer)
         self._room: Place | None = None  # what is left of the client's `output_region`
 
     def start(self, model: ModelInfo | None, body: Body) -> None:

@@ -31,7 +31,7 @@ _MOST_REGIONS = 4096
 _COPIER_BYTES = 1 << 20  # below this, waking another process costs more than it saves
 
 
-class Region:
+class SystemRegion:
     kind: ClassVar[str] = "system"
 
     def __init__(
@@ -124,7 +124,7 @@ class Region:
 class Place(NamedTuple):
     """Where in a region a tensor is, or is to go."""
 
-    region: Region | CudaRegion
+    region: SystemRegion | CudaRegion
     offset: int
     size: int
 
@@ -152,13 +152,13 @@ class Regions:
     def __init__(self, settings: Settings, memory: TensorMemory) -> None:
         self._settings = settings
         self._memory = memory
-        self._regions: dict[str, Region | CudaRegion] = {}  # the two kinds share their names
+        self._regions: dict[str, SystemRegion | CudaRegion] = {}  # the two kinds share their names
         self._copier = Copier(memory.heap.descriptor)
 
     def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
         self._require_room_for(name)
         heap = self._memory.allocator
-        self._regions[name] = Region(name, key, offset, byte_size, self._copier, heap)
+        self._regions[name] = SystemRegion(name, key, offset, byte_size, self._copier, heap)
         if byte_size >= _COPIER_BYTES:
             self._copier.start()
 
@@ -178,17 +178,17 @@ class Regions:
         others = [each for each in self._regions.values() if isinstance(each, CudaRegion)]
         self._regions[name] = CudaRegion(name, handle, device, byte_size, others)
 
-    def unregister(self, name: str, kind: str = Region.kind) -> None:
+    def unregister(self, name: str, kind: str = SystemRegion.kind) -> None:
         """All of that kind if there is no name."""
         for each in [name] if name else list(self._regions):
             if each in self._regions and self._regions[each].kind == kind:
                 self._regions.pop(each).close()
-        if any(isinstance(each, Region) for each in self._regions.values()):
+        if any(isinstance(each, SystemRegion) for each in self._regions.values()):
             self._copier.unmap()
         else:
             self._copier.stop()
 
-    def status(self, name: str, kind: str = Region.kind) -> list[dict[str, Any]]:
+    def status(self, name: str, kind: str = SystemRegion.kind) -> list[dict[str, Any]]:
         regions = [each for each in self._regions.values() if each.kind == kind]
         found = [each.status() for each in regions if name in ("", each.name)]
         if name and not found:
@@ -210,7 +210,7 @@ class Regions:
             )
         region = self._regions.get(name)
         if region is None:
-            raise _not_found(Region.kind, name)
+            raise _not_found(SystemRegion.kind, name)
         if not 0 <= offset <= region.byte_size:
             raise ServingError(f"Invalid offset for shared memory region: '{name}': {offset}")
         if not 0 <= size <= region.byte_size - offset:

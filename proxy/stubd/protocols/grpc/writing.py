@@ -42,7 +42,7 @@ class Stream:
         self.trailers: Headers | None = None  # to follow the queue
 
 
-class Outflow:
+class FrameWriter:
     def __init__(self, frontend: Frontend, on_ended: Callable[[Stream], None]) -> None:
         self.ready: list[Bytes] = []  # frames, in order
         self.ready_data = 0  # bytes of DATA in them

@@ -24,7 +24,7 @@ _LEAST_PATIENCE_SECONDS, _AGED_PATIENCE_SECONDS = 2.0, 20.0  # for the answer to
 _JITTER = 0.1  # so that connections which were made together do not all return together
 
 
-class Farewell:
+class GracefulClose:
     def __init__(self, connection: GrpcConnection) -> None:
         self._connection = connection
         self._timers: list[asyncio.TimerHandle] = []

@@ -15,7 +15,7 @@ from stubd_shm import messages
 from stubd_shm.codes import Code
 from stubd_stub.api.errors import TritonError
 from stubd_stub.api.response import InferenceResponse
-from stubd_stub.connection import Connection
+from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context, current_batch
 from stubd_stub.link import Link, Message
 
@@ -38,7 +38,7 @@ def size_of(response: InferenceResponse) -> int:
     return messages.RESPONSE_OVERHEAD_BYTES + sum(tensor._memory.nbytes for tensor in tensors)
 
 
-class Call:
+class OutgoingCall:
     __slots__ = (
         "_abandoned",
         "_arrived",
@@ -53,7 +53,7 @@ class Call:
         "_wake",
     )
 
-    def __init__(self, connection: Connection, parents: list[int], *fields: Any) -> None:
+    def __init__(self, connection: ProxyConnection, parents: list[int], *fields: Any) -> None:
         self._parents = parents
         self._batches = list(context.running)  # that were running when it was made
         self._report_due = self._waited_seconds = 0.0

@@ -16,7 +16,7 @@ from stubd_stub.transfer import Transfer
 FOREVER = 1e6  # seconds; poll() takes no more than 24 days
 
 
-class Connection:
+class ProxyConnection:
     def __init__(self, channel: Channel, heap: Heap, zone: int) -> None:
         self.link = link = Link(channel)
         self.transfer = Transfer(link, heap, zone, self.ask)

@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from stubd_stub.api.errors import TritonModelException
-from stubd_stub.connection import Connection
+from stubd_stub.connection import ProxyConnection
 
 
 @dataclass(slots=True)
 class Context:
-    connect: Callable[[], Connection] | None = None
+    connect: Callable[[], ProxyConnection] | None = None
     model_dir: str = ""
     verbose: bool = False
     serving: bool = False  # between `initialize` and `finalize`
@@ -27,7 +27,7 @@ class Context:
     # The keys of cancelled requests, and for each whether the model has been told.
     cancelled: dict[int, bool] = field(default_factory=dict)
 
-    def connection(self, needed_by: str) -> Connection:
+    def connection(self, needed_by: str) -> ProxyConnection:
         if self.connect is None:
             raise TritonModelException(
                 f"{needed_by} needs a server: it works in a model that stubd has loaded, and in "

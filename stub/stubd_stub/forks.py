@@ -13,7 +13,7 @@ from stubd_shm import messages
 from stubd_shm.channel import Channel, Descriptors
 from stubd_stub import process
 from stubd_stub.api.errors import TritonModelException
-from stubd_stub.connection import Connection
+from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context
 from stubd_stub.worker_waits import WorkerWaits
 
@@ -24,8 +24,8 @@ _STOP_SIGNALS: dict[int, Any] = {
 
 
 class Forks:
-    def __init__(self, connection: Connection, side_socket: int) -> None:
-        self._connection: Connection | None = connection
+    def __init__(self, connection: ProxyConnection, side_socket: int) -> None:
+        self._connection: ProxyConnection | None = connection
         self._heap = connection.transfer.heap
         self._side_socket = side_socket
         self._connecting = threading.Lock()
@@ -35,7 +35,7 @@ class Forks:
             before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child
         )
 
-    def connection(self) -> Connection:
+    def connection(self) -> ProxyConnection:
         """A child gets a channel of its own, when it first needs one."""
         if self._connection is None:
             with self._connecting:
@@ -83,7 +83,7 @@ class Forks:
                 signal.signal(number, usual)
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
-    def _open_channel(self) -> Connection:
+    def _open_channel(self) -> ProxyConnection:
         # The proxy takes the end of `ours` for the end of this process, so it is never closed.
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, socket.socket(fileno=os.dup(self._side_socket)) as side:
@@ -96,4 +96,4 @@ class Forks:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         channel = Channel(Descriptors(*descriptors), proxy_side=False)
-        return Connection(channel, self._heap, int(zone))
+        return ProxyConnection(channel, self._heap, int(zone))

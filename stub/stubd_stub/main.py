@@ -13,7 +13,7 @@ from stubd_shm.launch import Launch
 from stubd_shm.malloc import keep_freed_memory
 from stubd_stub import process
 from stubd_stub.api.logger import log_to_stdout_pipe
-from stubd_stub.connection import Connection
+from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context
 from stubd_stub.debugger import handle_breakpoints
 from stubd_stub.forks import Forks
@@ -36,7 +36,7 @@ def main(launch: Launch) -> None:
     handle_breakpoints(launch.name)
 
     channel = Channel(Descriptors(*launch.channel), proxy_side=False)
-    connection = Connection(channel, Heap(launch.heap), launch.zone)
+    connection = ProxyConnection(channel, Heap(launch.heap), launch.zone)
     context.connect = Forks(connection, launch.side_socket).connection
     try:
         Runner(connection, launch.side_socket).run()

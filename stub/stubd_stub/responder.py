@@ -11,7 +11,7 @@ from stubd_shm.codes import Code
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.tensor import Tensor
-from stubd_stub.connection import FOREVER, Connection
+from stubd_stub.connection import FOREVER, ProxyConnection
 from stubd_stub.context import context
 from stubd_stub.moves import Movable
 
@@ -27,7 +27,7 @@ def failure(key: int, message: str) -> Response:
 
 class Responder:
     def __init__(
-        self, connection: Connection, args: dict[str, str], options: messages.Options
+        self, connection: ProxyConnection, args: dict[str, str], options: messages.Options
     ) -> None:
         outputs = options.outputs
         self.name = args["model_instance_name"]

@@ -21,7 +21,7 @@ from stubd_stub import coroutines
 from stubd_stub.api.logger import Logger
 from stubd_stub.batch import Batch
 from stubd_stub.before_numpy import changes_noted
-from stubd_stub.connection import Connection
+from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context, current_batch
 from stubd_stub.link import Message
 from stubd_stub.loading import complete_config, import_model_class
@@ -45,7 +45,7 @@ class Runner:
     _model: Any
     _responder: Responder
 
-    def __init__(self, connection: Connection, side_socket: int) -> None:
+    def __init__(self, connection: ProxyConnection, side_socket: int) -> None:
         self._connection = connection
         self._side_socket = side_socket
         self._link = link = connection.link

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 
-class Assistant:
+class HelperProcess:
     """Runs a module of ours, started when it is first needed and again if it has died."""
 
     def __init__(

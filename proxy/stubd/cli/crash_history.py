@@ -8,7 +8,7 @@ from contextlib import suppress
 from stubd.base.errors import ServingError
 from stubd.crashes import saved_batches as batches
 from stubd.crashes.records import Record, crash_folder, read_record, record_paths
-from stubd.status.servers import Server, find_servers, posted_servers
+from stubd.status.servers import RunningServer, find_servers, posted_servers
 
 
 def all_records(pid: int | None, complain: Callable[[str], object]) -> list[Record]:
@@ -63,7 +63,7 @@ def _starting_with(start: str, records: Iterable[Record]) -> list[Record]:
     return [record for record in records if start and record["id"].startswith(start)]
 
 
-def _held_records(servers: list[Server]) -> dict[str, Record]:
+def _held_records(servers: list[RunningServer]) -> dict[str, Record]:
     records: dict[str, Record] = {}
     for server in servers:
         server.refresh()

@@ -8,7 +8,7 @@ import threading
 from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd.crashes.describing import batch_of, record_of
-from stubd.crashes.records import Record, crash_folder, least_missed, write_record
+from stubd.crashes.records import Record, crash_folder, index_to_drop, write_record
 from stubd.crashes.saved_batches import Batch
 from stubd.crashes.stacks import add_source_lines
 from stubd.stubs.crashes import Crash
@@ -38,7 +38,7 @@ class Recorder:
         kept = self._kept
         kept.append((record, batch, size) if size <= MOST_BYTES else (record, None, 0))
         if len(kept) > MOST_BATCHES:
-            del kept[least_missed([each[0]["group"] for each in kept])]
+            del kept[index_to_drop([each[0]["group"] for each in kept])]
         while sum(each[2] for each in kept) > MOST_BYTES:
             index = next(index for index, each in enumerate(kept) if each[2])
             kept[index] = kept[index][0], None, 0

@@ -47,10 +47,10 @@ def write_record(folder: Path, record: Record) -> None:
     paths = record_paths(folder)
     while len(paths) > MOST_RECORDS:
         groups = [path.name.split("-")[1] for path in paths]
-        paths.pop(least_missed(groups)).unlink(missing_ok=True)
+        paths.pop(index_to_drop(groups)).unlink(missing_ok=True)
 
 
-def least_missed(groups: Sequence[str]) -> int:
+def index_to_drop(groups: Sequence[str]) -> int:
     """Which crash to forget, given each one's group, oldest first: the oldest of the most repeated.
 
     So a crash that recurs all night does not push out the one that happened once.

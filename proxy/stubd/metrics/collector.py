@@ -22,7 +22,7 @@ from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Labels, Page
 from stubd.metrics.families import FIRST_RESPONSE, PHASES
 from stubd.metrics.latencies import Summaries, first_response_bounds, time_first_response
-from stubd.metrics.options import Options
+from stubd.metrics.options import MetricsOptions
 
 
 class Collector:
@@ -37,7 +37,7 @@ class Collector:
         self._memory = memory
         self._cache = cache
         self._custom = custom
-        self._options = Options.parse(settings.metrics_config)
+        self._options = MetricsOptions.parse(settings.metrics_config)
         self._summaries: WeakKeyDictionary[Model, Summaries] = WeakKeyDictionary()
         self._first_responses: WeakKeyDictionary[Model, Histogram] = WeakKeyDictionary()
         self._cpu_percent = psutil.cpu_percent()  # each call measures since the one before

@@ -11,14 +11,14 @@ _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, 
 
 
 @dataclass(frozen=True)
-class Options:
+class MetricsOptions:
     counter_latencies: bool = True
     summary_latencies: bool = False
     histogram_latencies: bool = False
     summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
 
     @classmethod
-    def parse(cls, written: dict[str, str]) -> Options:
+    def parse(cls, written: dict[str, str]) -> MetricsOptions:
         keys = [field.name for field in fields(cls)]
         values: dict[str, Any] = {}
         for key, text in written.items():

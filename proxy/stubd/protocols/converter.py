@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stubd.base.errors import ServingError
-from stubd.base.helper_process import Assistant, channel_to_proxy
+from stubd.base.helper_process import HelperProcess, channel_to_proxy
 from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
@@ -35,7 +35,7 @@ class Converter:
     def __init__(self, allocate: Allocate) -> None:
         self._allocate = allocate
         self._turn = asyncio.Lock()
-        self._assistant = Assistant(__name__, socket.SOCK_STREAM, _reap_aside)
+        self._helper = HelperProcess(__name__, socket.SOCK_STREAM, _reap_aside)
         self._idle: asyncio.TimerHandle | None = None
 
     def convert(
@@ -62,7 +62,7 @@ class Converter:
             if self._idle is not None:
                 self._idle.cancel()
             try:
-                channel = self._assistant.channel()
+                channel = self._helper.channel()
                 result, error = await asyncio.to_thread(self._ask, channel, (function, arguments))
             except BaseException as failure:
                 self.stop()  # it may be half-way through a message
@@ -76,7 +76,7 @@ class Converter:
         return result  # type: ignore[no-any-return]
 
     def stop(self) -> None:
-        self._assistant.stop()
+        self._helper.stop()
 
     def _ask(self, channel: socket.socket, job: object) -> Any:
         _send(channel, job)

@@ -8,14 +8,14 @@ from typing import Any
 
 from stubd.memory import segments
 from stubd.status.processes import condition
-from stubd.status.servers import Server
+from stubd.status.servers import RunningServer
 from stubd_shm.health import RECORD_BYTES, HealthRecord, StubState
 
 SERVING_STATES = {"ready", "executing", "cold"}
 FAULTY_STATES = {"restarting", "failed", "unresponsive", "stopped", "dead"}
 
 
-def health_of(server: Server) -> dict[str, Any]:
+def health_of(server: RunningServer) -> dict[str, Any]:
     """One element of "servers" in `stubd health --json`."""
     snapshot = server.snapshot
     models = [_model_health(server, model) for model in snapshot["models"]]
@@ -44,7 +44,7 @@ def _is_degraded(model: dict[str, Any]) -> bool:
     return model["state"] != "ready" or not states.isdisjoint(FAULTY_STATES)
 
 
-def _model_health(server: Server, model: dict[str, Any]) -> dict[str, Any]:
+def _model_health(server: RunningServer, model: dict[str, Any]) -> dict[str, Any]:
     instances = [_instance_health(server, instance) for instance in model["instances"]]
     states = {instance["state"] for instance in instances}
     if model["state"] == "ready" and states and states.isdisjoint({*SERVING_STATES, "starting"}):
@@ -52,7 +52,7 @@ def _model_health(server: Server, model: dict[str, Any]) -> dict[str, Any]:
     return model | {"instances": instances}
 
 
-def _instance_health(server: Server, posted: dict[str, Any]) -> dict[str, Any]:
+def _instance_health(server: RunningServer, posted: dict[str, Any]) -> dict[str, Any]:
     instance = dict(posted)
     segment, since_ns = instance.pop("segment"), instance.pop("since_ns")
     state = instance["state"]

@@ -12,8 +12,7 @@ from typing import Any, BinaryIO
 
 from stubd.base.errors import ServingError
 from stubd.memory import segments
-from stubd.status import control
-from stubd.status import status_segment as board
+from stubd.status import control, status_segment
 from stubd.status.processes import condition, pid_namespace
 
 _HUNG_SECONDS = 3.0  # of silence: six heartbeats
@@ -22,8 +21,8 @@ _SECONDS_TO_ANSWER = 30.0
 
 
 @dataclass
-class Server:
-    snapshot: board.Snapshot
+class RunningServer:
+    snapshot: status_segment.Snapshot
     silent_seconds: float
     hang: str | None = None  # what is wrong with its proxy, if that does not run
 
@@ -71,10 +70,10 @@ class Server:
             raise ServingError(f"server {self.pid} did not answer: {error}") from None
 
 
-def posted_servers(pid: int | None = None) -> list[Server]:
+def posted_servers(pid: int | None = None) -> list[RunningServer]:
     """Live servers as their boards have them, oldest first."""
     servers = []
-    pattern = f"{segments.PREFIX}{'*' if pid is None else pid}-*.{board.SUFFIX}"
+    pattern = f"{segments.PREFIX}{'*' if pid is None else pid}-*.{status_segment.SUFFIX}"
     for path in segments.SEGMENT_FOLDER.glob(pattern):
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -85,9 +84,9 @@ def posted_servers(pid: int | None = None) -> list[Server]:
             if (
                 is_ours
                 and not segments.is_abandoned(descriptor)
-                and (got := board.read(descriptor))
+                and (got := status_segment.read(descriptor))
             ):
-                servers.append(Server(*got))
+                servers.append(RunningServer(*got))
         except ServingError as error:
             raise ServingError(f"cannot read the server behind {path}: {error.message}") from None
         finally:
@@ -95,7 +94,7 @@ def posted_servers(pid: int | None = None) -> list[Server]:
     return sorted(servers, key=lambda server: server.snapshot["started_ns"])
 
 
-def find_servers(pid: int | None = None) -> list[Server]:
+def find_servers(pid: int | None = None) -> list[RunningServer]:
     servers = posted_servers(pid)
     for server in servers:
         server.refresh()
@@ -113,7 +112,7 @@ def no_server_message(pid: int | None) -> str:
     return f"no stubd server of this user has pid {pid}. `stubd health` lists those that run."
 
 
-def server_with_model(name: str, pid: int | None) -> Server:
+def server_with_model(name: str, pid: int | None) -> RunningServer:
     servers = find_servers(pid)
     if not servers:
         raise ServingError(no_server_message(pid))

@@ -15,8 +15,7 @@ from stubd.crashes import saved_batches as batches
 from stubd.crashes.recorder import Recorder
 from stubd.inference.model import Model
 from stubd.repository.repository import Repository
-from stubd.status import control
-from stubd.status import status_segment as board
+from stubd.status import control, status_segment
 from stubd.status.processes import pid_namespace
 from stubd.status.snapshot import model_rows, server_stage
 from stubd.stubs.crashes import Crash
@@ -46,7 +45,7 @@ class StatusService:
         }
         self._restarts: dict[str, asyncio.Task[str | None]] = {}  # by model
         self._listener: asyncio.Server | None = None
-        self._board: tuple[str, int] | None = None  # name, descriptor
+        self._segment: tuple[str, int] | None = None  # name, descriptor
         self._timer: asyncio.TimerHandle | None = None
         self._has_complained = False
         supervisor.crashes.listeners += [self._recorder.record, self._on_crash]
@@ -61,7 +60,7 @@ class StatusService:
         # The socket first: its name is a secret until the board shows it, so nobody can take it.
         self._listener = await control.listen(self._supervisor.segments.stem, commands)
         try:
-            self._board = self._supervisor.segments.create(board.SUFFIX)
+            self._segment = self._supervisor.segments.create(status_segment.SUFFIX)
         except OSError as error:
             raise ServingError(f"cannot create a segment in /dev/shm: {error}") from None
         self._beat()
@@ -77,12 +76,12 @@ class StatusService:
         if self._listener is not None:
             self._listener.close()
         self._recorder.close()
-        if self._board is not None:
-            self._supervisor.segments.remove(self._board[0])
-            os.close(self._board[1])
-            self._board = None
+        if self._segment is not None:
+            self._supervisor.segments.remove(self._segment[0])
+            os.close(self._segment[1])
+            self._segment = None
 
-    def _snapshot(self) -> board.Snapshot:
+    def _snapshot(self) -> status_segment.Snapshot:
         repository = self._repository
         return self._constants | {
             "stage": server_stage(repository),
@@ -91,10 +90,10 @@ class StatusService:
         }
 
     def _beat(self) -> None:
-        assert self._board is not None
+        assert self._segment is not None
         self._beat_in(_BEAT_SECONDS)
         try:
-            board.post(self._board[1], json.dumps(self._snapshot()).encode())
+            status_segment.post(self._segment[1], json.dumps(self._snapshot()).encode())
         except OSError as error:
             if not self._has_complained:
                 self._has_complained = True
@@ -106,7 +105,7 @@ class StatusService:
         self._timer = asyncio.get_running_loop().call_later(seconds, self._beat)
 
     def _on_crash(self, _crash: Crash) -> None:
-        if self._board is not None:
+        if self._segment is not None:
             self._beat_in(_SECONDS_AFTER_CRASH)
 
     async def _give_snapshot(self, _argument: str) -> control.Answer:

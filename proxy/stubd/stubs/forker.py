@@ -52,7 +52,7 @@ class Forker:
             )
             self._resources = ours.pop_all()
         self.output = Output(output, "stub template")
-        self._loop.add_reader(self._socket.fileno(), self._on_word)
+        self._loop.add_reader(self._socket.fileno(), self._on_readable)
 
     def fork(self, launch: Launch) -> int:
         """The new stub's pid. It is our child. This takes a few milliseconds, as a spawn does."""
@@ -86,7 +86,7 @@ class Forker:
         if not self.started.done():
             self.started.set_result(None)
 
-    def _on_word(self) -> None:
+    def _on_readable(self) -> None:
         """It speaks unasked only once. After that, a readable socket is a closed one."""
         if self.started.done() or not self._socket.recv(16):
             self.close()

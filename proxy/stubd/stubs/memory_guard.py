@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stubd.stubs.stub import Stub
 
 _LEAST_MARGIN_BYTES, _MOST_MARGIN_BYTES = 16 << 20, 256 << 20
-# The next look comes before a model that fills memory this fast could have reached the margin.
+# The next check comes before a model that fills memory this fast could have reached the margin.
 _BYTES_A_SECOND = 4 << 30
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.005, 1.0
 _RECLAIMABLE = "active_file", "inactive_file", "slab_reclaimable"  # shared memory is not in these
@@ -40,18 +40,18 @@ class MemoryGuard:
         self._loop = loop
         self._cgroups = _fatal_cgroups()
         self._victim: Stub | None = None
-        self._spare_bytes = math.inf  # at the last look
-        self._timer = loop.call_later(0, self._look) if self._cgroups else None
+        self._spare_bytes = math.inf  # at the last check
+        self._timer = loop.call_later(0, self._check) if self._cgroups else None
 
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         room = min(filter(None, map(_room_in, self._cgroups)), default=None)
         before, self._spare_bytes = self._spare_bytes, room.spare if room else math.inf
         seconds = min(max(self._spare_bytes / _BYTES_A_SECOND, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-        self._timer = self._loop.call_later(seconds, self._look)
+        self._timer = self._loop.call_later(seconds, self._check)
         if self._victim is not None:
             if self._victim.exited.done():
                 self._victim = None

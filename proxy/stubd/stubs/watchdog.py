@@ -59,13 +59,13 @@ class Watchdog:
             self.oom_kills.sample()
         self._age += period
         with suppress(OSError, psutil.Error):  # out of descriptors; time limits must still hold
-            self._look_at_process()
-        if cause := self._fatal_fault():
+            self._sample_process()
+        if cause := self._reason_to_kill():
             stub.kill(cause)
         elif 0 < self._limits.memory_bytes < self.memory_bytes and stub.requests_taken:
             stub.wear_out("max_memory", f"it holds {self.memory_bytes >> 20} MB (MAX_MEMORY_MB)")
 
-    def _look_at_process(self) -> None:
+    def _sample_process(self) -> None:
         stub = self._stub
         self._stopped = self._stopped + self._period if stub.process.is_stopped() else 0
         self._cpu_seconds = stub.process.cpu_seconds()
@@ -73,7 +73,7 @@ class Watchdog:
             # Inputs that the model keeps are its memory too, though they lie in the shared heap.
             self.memory_bytes = private_bytes + stub.link.lent_bytes(on_device=False)
 
-    def _fatal_fault(self) -> Cause | None:
+    def _reason_to_kill(self) -> Cause | None:
         limits = self._limits
         if self._stopped > limits.grace_seconds > 0:
             return Cause("unresponsive", f"was stopped by a signal for {limits.grace_seconds:g} s")
@@ -83,14 +83,17 @@ class Watchdog:
                 limit = f"{limits.initialize_seconds:g} s (INITIALIZE_TIMEOUT_SECONDS)"
                 return Cause("time_limit", f"passed its time limit of {limit} while it started")
             return None
-        if 0 < limits.execute_seconds <= self._longest_work():
+        if 0 < limits.execute_seconds <= self._longest_work_seconds():
             limit = f"{limits.execute_seconds:g} s (EXECUTE_TIMEOUT_SECONDS)"
             return Cause("time_limit", f"passed its time limit of {limit}")
-        if self._check_flag() > max(limits.grace_seconds, _SILENT_SECONDS) and limits.grace_seconds:
+        if (
+            self._unanswered_seconds() > max(limits.grace_seconds, _SILENT_SECONDS)
+            and limits.grace_seconds
+        ):
             return Cause("unresponsive", f"did not answer its health flag for {self._silent:.0f} s")
         return None
 
-    def _longest_work(self) -> float:
+    def _longest_work_seconds(self) -> float:
         """How long a batch has run, or the stub's open streams have all been silent."""
         stub, period = self._stub, self._period
         running = islice(stub.batches, stub.concurrency)
@@ -101,7 +104,7 @@ class Watchdog:
         self._streams_silent = self._streams_silent + period if silent else 0
         return max([self._streams_silent, *self._batch_ages.values()])
 
-    def _check_flag(self) -> float:
+    def _unanswered_seconds(self) -> float:
         """The seconds of silence that count against a stub. One with work may hold the GIL."""
         stub = self._stub
         answered = stub.link.channel.health.take_answer()

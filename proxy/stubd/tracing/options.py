@@ -22,7 +22,7 @@ _BATCHING = {
 
 
 @dataclass
-class Options:
+class TraceOptions:
     mode: str = "triton"
     sampling: dict[str, int] = field(default_factory=DEFAULTS.copy)
     url: str | None = None  # None: the OTEL_EXPORTER_OTLP_* variables decide
@@ -31,7 +31,7 @@ class Options:
     ignored: list[str] = field(default_factory=list)
 
     @classmethod
-    def parse(cls, flags: Sequence[str]) -> Options:
+    def parse(cls, flags: Sequence[str]) -> TraceOptions:
         options, levels = cls(), []
         for flag in flags:
             key, _, text = flag.partition("=")

@@ -26,7 +26,7 @@ from stubd.base.version import __version__
 from stubd.inference.request import Request, Response
 from stubd.inference.statistics import Times
 from stubd.tracing.following import Followed
-from stubd.tracing.options import Options
+from stubd.tracing.options import TraceOptions
 from stubd.tracing.sampling import Sampler
 
 _W3C = TraceContextTextMapPropagator()
@@ -35,7 +35,7 @@ _LONGEST_TEXT = 1000  # of an id or an error: spans wait in memory, thousands at
 
 
 class Spans:
-    def __init__(self, options: Options, sampler: Sampler) -> None:
+    def __init__(self, options: TraceOptions, sampler: Sampler) -> None:
         try:
             processor = BatchSpanProcessor(OTLPSpanExporter(options.url), **options.batching)
         except ValueError as error:

@@ -12,7 +12,7 @@ from stubd.base.log import log
 from stubd.inference.model import Model
 from stubd.inference.request import Request
 from stubd.tracing.following import Caller, on_executed
-from stubd.tracing.options import OPENTELEMETRY, Options, parse_setting
+from stubd.tracing.options import OPENTELEMETRY, TraceOptions, parse_setting
 from stubd.tracing.sampling import Sampler
 from stubd.tracing.timings import Timings
 
@@ -24,7 +24,7 @@ _TIMING_REVIEW_SECONDS = 0.1
 
 class Tracer:
     def __init__(self, flags: Sequence[str]) -> None:
-        self._options = options = Options.parse(flags)
+        self._options = options = TraceOptions.parse(flags)
         self._sampler = Sampler(options.sampling)
         self._models: WeakSet[Model] = WeakSet()
         self._timings: WeakSet[Timings] = WeakSet()  # weak, as a request may be refused

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.response import InferenceResponse
-from stubd_stub.calls import Call, size_of
+from stubd_stub.calls import OutgoingCall, size_of
 
 # Triton keeps every response, so that a second loop starts over. That cannot be without end.
 _REPLAYABLE_BYTES = 64 << 20
@@ -13,7 +13,7 @@ _REPLAYABLE_BYTES = 64 << 20
 class ResponseIterator:
     """Use `for` or `async for`. A bare final flag arrives as a response with no outputs."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OutgoingCall) -> None:
         self._call = call
         self._seen: list[InferenceResponse] = []
         self._seen_bytes = 0

@@ -16,7 +16,7 @@ from stubd_stub.api.placement import PreferredMemory
 from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.sender import InferenceResponseSender, is_cancelled, sender_for
 from stubd_stub.api.tensor import Tensor, checked_tensors
-from stubd_stub.calls import Call
+from stubd_stub.calls import OutgoingCall
 from stubd_stub.context import context, current_batch
 from stubd_stub.responder import Responder
 
@@ -192,7 +192,7 @@ class InferenceRequest:
                 )
             return self._sender
 
-    def _call(self, decoupled: bool) -> Call:
+    def _call(self, decoupled: bool) -> OutgoingCall:
         connection = context.connection("Calling another model")
         in_hook = threading.current_thread() is threading.main_thread() and not context.forked
         if in_hook and not context.serving:
@@ -206,7 +206,7 @@ class InferenceRequest:
         if preferred is not None:
             connection.transfer.device.prefer(preferred)
         fields = self._id, tensors, self._requested, self._extras, bool(decoupled), preferred
-        return Call(connection, parents, *self._callee, *fields)
+        return OutgoingCall(connection, parents, *self._callee, *fields)
 
 
 def _requests_being_served() -> list[int]:

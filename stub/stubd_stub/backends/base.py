@@ -14,7 +14,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.api.request import InferenceRequest
 from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.tensor import Array, Tensor, tensor_over
-from stubd_stub.backends.options import Options
+from stubd_stub.backends.options import BackendOptions
 from stubd_stub.backends.signature import Ports, check, state_outputs
 from stubd_stub.dlpack import import_tensor
 from stubd_stub.shared_errors import log_and_withhold
@@ -27,7 +27,7 @@ class FrameworkModel(ABC):
     """A TritonPythonModel for any framework that maps named arrays to named arrays."""
 
     @abstractmethod
-    def load(self, options: Options, kind: str, device_id: int) -> Ports | None:
+    def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports | None:
         """Loads the file, and returns its inputs and outputs if it declares them.
 
         `kind` is "CPU", "GPU", or "MODEL" for a model that names its own devices.
@@ -43,7 +43,7 @@ class FrameworkModel(ABC):
 
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
-        options, kind = Options(config), args["model_instance_kind"]
+        options, kind = BackendOptions(config), args["model_instance_kind"]
         ports = self.load(options, kind, int(args["model_instance_device_id"]))
         if unread := options.unread():
             Logger.log_warn(

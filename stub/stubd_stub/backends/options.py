@@ -43,7 +43,7 @@ def as_switch(name: str, value: str) -> bool:
     return _BOOLEANS[value.lower()]
 
 
-class Options:
+class BackendOptions:
     """A model's parameters and `optimization`. Reading an option counts as applying it."""
 
     def __init__(self, config: Config) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from stubd.base.errors import ServingError
 from stubd.metrics.distributions import Summary
-from stubd.metrics.options import Options
+from stubd.metrics.options import MetricsOptions
 
 SECOND = 10**9
 
@@ -44,4 +44,4 @@ def test_quantiles_forget_after_a_minute_but_the_count_does_not():
 )
 def test_a_bad_metrics_config_is_refused_with_its_cause(written, cause):
     with pytest.raises(ServingError, match=cause):
-        Options.parse(written)
+        MetricsOptions.parse(written)

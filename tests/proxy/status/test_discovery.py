@@ -10,7 +10,7 @@ import pytest
 
 from stubd.base.errors import ServingError
 from stubd.memory import segments
-from stubd.status import status_segment as board
+from stubd.status import status_segment
 from stubd.status.servers import find_servers, server_with_model
 
 
@@ -20,7 +20,7 @@ def post(tmp_path, monkeypatch):
     with ExitStack() as stack:
 
         def post(pid, *models):
-            path = tmp_path / f"{segments.PREFIX}{pid}-0.{board.SUFFIX}"
+            path = tmp_path / f"{segments.PREFIX}{pid}-0.{status_segment.SUFFIX}"
             file = stack.enter_context(path.open("w+b", buffering=0))
             fcntl.flock(file, fcntl.LOCK_EX)
             snapshot = {
@@ -30,7 +30,7 @@ def post(tmp_path, monkeypatch):
                 "control": f"nobody-listens-{secrets.token_hex()}",
                 "models": [{"name": name} for name in models],
             }
-            board.post(file.fileno(), json.dumps(snapshot).encode())
+            status_segment.post(file.fileno(), json.dumps(snapshot).encode())
             return file
 
         yield post
@@ -52,10 +52,10 @@ def test_a_model_picks_its_server_unless_several_have_it(post):
 def test_a_board_grows_and_shrinks_and_a_torn_one_is_never_believed(post):
     descriptor = post(1).fileno()
     for snapshot in {"large": "x" * 200_000}, {"small": 1}:
-        board.post(descriptor, json.dumps(snapshot).encode())
-        assert board.read(descriptor)[0] == snapshot
+        status_segment.post(descriptor, json.dumps(snapshot).encode())
+        assert status_segment.read(descriptor)[0] == snapshot
     os.pwrite(descriptor, b"X", 23)
-    assert board.read(descriptor) is None
+    assert status_segment.read(descriptor) is None
 
 
 def test_a_newer_board_is_refused(post):

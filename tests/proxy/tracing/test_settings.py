@@ -1,7 +1,7 @@
 import pytest
 
 from stubd.base.errors import ServingError
-from stubd.tracing.options import DEFAULTS, Options
+from stubd.tracing.options import DEFAULTS, TraceOptions
 from stubd.tracing.sampling import Sampler
 from tests.support.models import model
 
@@ -85,7 +85,7 @@ def test_a_trace_file_is_never_ignored_in_silence(server):
 )
 def test_a_bad_trace_config_is_refused_with_its_cause(flags, cause):
     with pytest.raises(ServingError, match=cause):
-        Options.parse(flags)
+        TraceOptions.parse(flags)
 
 
 def test_models_share_the_servers_count_unless_they_have_their_own():

@@ -17,7 +17,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from stubd.base.helper_process import Assistant, channel_to_proxy
+from stubd.base.helper_process import HelperProcess, channel_to_proxy
 from stubd_shm.copying import copy_into
 from stubd_shm.heap import Heap
 
@@ -37,11 +37,11 @@ class Job(NamedTuple):
 class Copier:
     def __init__(self, heap: int) -> None:
         # Its end is waited for, since it might yet write to a block that is about to be reused.
-        self._assistant = Assistant(__name__, socket.SOCK_SEQPACKET, subprocess.Popen.wait, heap)
-        self.stop = self._assistant.stop
+        self._helper = HelperProcess(__name__, socket.SOCK_SEQPACKET, subprocess.Popen.wait, heap)
+        self.stop = self._helper.stop
 
     def start(self) -> socket.socket:
-        channel = self._assistant.channel()
+        channel = self._helper.channel()
         channel.settimeout(_PATIENCE_SECONDS)
         return channel
 
@@ -56,7 +56,7 @@ class Copier:
 
     def unmap(self) -> None:
         """A mapping would keep an unregistered region's memory from being freed."""
-        if self._assistant.was_started:
+        if self._helper.was_started:
             with suppress(OSError):
                 self.start().send(_UNMAP)
 

@@ -11,7 +11,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.backends.base import Arrays, FrameworkModel, decoded
 from stubd_stub.backends.onnxruntime.providers import CPU, providers
-from stubd_stub.backends.options import Config, Options, model_file
+from stubd_stub.backends.options import BackendOptions, Config, model_file
 from stubd_stub.backends.signature import Port, Ports, complete
 
 _Level = onnxruntime.GraphOptimizationLevel
@@ -36,7 +36,7 @@ class TritonPythonModel(FrameworkModel):
         complete(config.as_dict(), _ports(session, config.as_dict()))
         return config
 
-    def load(self, options: Options, kind: str, device_id: int) -> Ports:
+    def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports:
         config, wanted = options.config, providers(options, device_id if kind == "GPU" else None)
         self._session = onnxruntime.InferenceSession(
             _path(config), _session_options(options), list(wanted.items())
@@ -79,7 +79,7 @@ def _ports(session: Any, config: Config) -> Ports:
     )
 
 
-def _session_options(options: Options) -> Any:
+def _session_options(options: BackendOptions) -> Any:
     session = onnxruntime.SessionOptions()
     session.intra_op_num_threads = options.thread_count("intra_op_thread_count")
     session.inter_op_num_threads = options.thread_count("inter_op_thread_count")

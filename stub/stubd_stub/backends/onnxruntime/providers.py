@@ -10,7 +10,7 @@ import onnxruntime
 
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
-from stubd_stub.backends.options import Options, as_switch
+from stubd_stub.backends.options import BackendOptions, as_switch
 
 CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -61,7 +61,7 @@ _CUDA_PARAMETERS: dict[str, dict[str, str]] = {
 Settings = dict[str, object]
 
 
-def providers(options: Options, gpu: int | None) -> dict[str, Settings]:
+def providers(options: BackendOptions, gpu: int | None) -> dict[str, Settings]:
     """In order of preference. The options of one that is not installed are left unread."""
     installed = onnxruntime.get_available_providers()
     chosen: dict[str, Settings] = {}
@@ -77,7 +77,7 @@ def providers(options: Options, gpu: int | None) -> dict[str, Settings]:
     return chosen | {CPU: {}}
 
 
-def _tensorrt(options: Options) -> Settings | None:
+def _tensorrt(options: BackendOptions) -> Settings | None:
     keys = ["precision_mode", "max_workspace_size_bytes", *_TENSORRT_SWITCHES, *_TENSORRT_VALUES]
     given = options.accelerator("gpu", "tensorrt", keys)
     if given is None:
@@ -95,7 +95,7 @@ def _tensorrt(options: Options) -> Settings | None:
     return settings
 
 
-def _cuda(options: Options) -> Settings:
+def _cuda(options: BackendOptions) -> Settings:
     settings: Settings = {**(options.accelerator("gpu", "cuda", _CUDA_VALUES) or {})}
     for name, words in _CUDA_PARAMETERS.items():
         if value := options.text(name):

@@ -12,7 +12,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.api.tensor import Array
 from stubd_stub.backends.base import BFLOAT16, Arrays, FrameworkModel, decoded
-from stubd_stub.backends.options import Config, Options
+from stubd_stub.backends.options import BackendOptions, Config
 from stubd_stub.backends.pytorch.naming import arguments_by_input, is_text, results_by_output
 from stubd_stub.backends.pytorch.programs import Program, find_program, load_program
 from stubd_stub.backends.signature import Port, Ports, complete, state_outputs, supplied_by_server
@@ -23,10 +23,10 @@ class TritonPythonModel(FrameworkModel):
     def auto_complete_config(config: ModelConfig) -> ModelConfig:
         draft = config.as_dict()
         if find_program(draft).suffix == ".pt2":
-            complete(draft, _ports(load_program(Options(draft), None), draft))
+            complete(draft, _ports(load_program(BackendOptions(draft), None), draft))
         return config
 
-    def load(self, options: Options, kind: str, device_id: int) -> Ports | None:
+    def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports | None:
         config = options.config
         torch.set_num_threads(options.thread_count("INTRA_OP_THREAD_COUNT", "NUM_THREADS"))
         torch.set_num_interop_threads(

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_unflatten
 
 from stubd_stub.api.control import get_model_dir
 from stubd_stub.api.errors import TritonModelException
-from stubd_stub.backends.options import Config, Options, model_file
+from stubd_stub.backends.options import BackendOptions, Config, model_file
 from stubd_stub.backends.signature import Port
 
 # Not `options`, which can name paths to write to: a load request can bring a config.
@@ -43,7 +43,7 @@ def find_program(config: Config) -> Path:
     return model_file(config)
 
 
-def load_program(options: Options, device: str | None) -> Program:
+def load_program(options: BackendOptions, device: str | None) -> Program:
     """With no device, each part of the model stays on the device that the model names."""
     path = find_program(options.config)
     if path.suffix == ".py":
@@ -103,7 +103,7 @@ def _from_export(path: Path, device: str | None) -> Program:
     return Program(call, list(inputs), devices.get, inputs, result)
 
 
-def _from_class(path: Path, options: Options, device: str | None) -> Program:
+def _from_class(path: Path, options: BackendOptions, device: str | None) -> Program:
     module = _module_class(path, options.text("MODEL_CLASS"))()
     weights = path.with_name("model.pt")
     if weights.exists():

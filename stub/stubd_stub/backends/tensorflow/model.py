@@ -12,17 +12,17 @@ from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.backends.base import BFLOAT16, Arrays, FrameworkModel
-from stubd_stub.backends.options import Options, model_file
+from stubd_stub.backends.options import BackendOptions, model_file
 from stubd_stub.backends.signature import Port, Ports, complete
 
 
 class TritonPythonModel(FrameworkModel):
     @staticmethod
     def auto_complete_config(config: ModelConfig) -> ModelConfig:
-        complete(config.as_dict(), _ports(Options(config.as_dict())))
+        complete(config.as_dict(), _ports(BackendOptions(config.as_dict())))
         return config
 
-    def load(self, options: Options, kind: str, device_id: int) -> Ports:
+    def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports:
         ports = _ports(options)
         threading = tf.config.threading
         threading.set_intra_op_parallelism_threads(options.thread_count("TF_NUM_INTRA_THREADS"))
@@ -60,15 +60,15 @@ def _array(tensor: Any) -> Any:
     return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
 
 
-def _tags(options: Options) -> list[str]:
+def _tags(options: BackendOptions) -> list[str]:
     return options.text("TF_GRAPH_TAG", "serve").split(",")
 
 
-def _signature_name(options: Options) -> str:
+def _signature_name(options: BackendOptions) -> str:
     return options.text("TF_SIGNATURE_DEF", "serving_default")
 
 
-def _ports(options: Options) -> Ports:
+def _ports(options: BackendOptions) -> Ports:
     """Read from the file, since loading it would fix TensorFlow's threads and devices."""
     description = model_file(options.config) / "saved_model.pb"
     if not description.is_file():

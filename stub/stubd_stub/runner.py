@@ -63,16 +63,16 @@ class Runner:
 
     def load(self) -> bool:
         """Imports the model and runs `initialize`. Returns False if there is nothing to serve."""
-        _, path, version_folder, model_folder, pinned, config_json = self._next_work()
-        context.model_dir = version_folder
+        load = messages.Load(*self._next_work()[1])
+        context.model_dir, model_folder = load.version_folder, load.model_folder
         self._health.enter(StubState.INITIALIZING, monotonic_ns())
         model_class = None
         before_numpy: dict[str, Any] = {}
         try:
-            pin_modules(model_folder, pinned)
+            pin_modules(model_folder, load.pinned)
             with changes_noted(before_numpy):
-                model_class = import_model_class(path, version_folder, model_folder)
-            completed = config_json and complete_config(model_class, config_json)
+                model_class = import_model_class(load.code, load.version_folder, model_folder)
+            completed = load.config_json and complete_config(model_class, load.config_json)
             self._link.send((messages.LOADED, completed, _facts(model_class, before_numpy)))
             message = self._next_work()
             if message[0] == messages.FINALIZE:

@@ -54,11 +54,11 @@ class Flow:
 
     @property
     def may_respond(self) -> bool:
-        """Only streams give responses before the end."""
+        """Whether a response can be due. Only a streaming step gives one before the end."""
         return not self._running or bool(self.buffered)
 
     def held_bytes(self) -> int:
-        """Of the tensors that wait for a step, and of the streamed responses still in the works."""
+        """The bytes of tensors that wait for a step, and of unfinished streamed responses."""
         waiting = sum(len(tensor[3]) for tensor in self._root.values.values() if tensor)
         return waiting + sum(self.buffered.values())
 
@@ -95,7 +95,7 @@ class Flow:
         return work
 
     def take_responses(self) -> list[list[Tensor]]:
-        """Those that are complete and next in order. The request's own comes only at the end."""
+        """The responses that are complete and next in order. The request's own comes last."""
         responses = []
         while self._due:
             frame = self._due[0]
@@ -143,7 +143,7 @@ class Flow:
         return work
 
     def _read(self, frame: Frame, names: Iterable[tuple[str, str]]) -> list[Tensor]:
-        """Those that are present, each under the first name of its pair."""
+        """Takes tensors for a reader. `names` pairs the reader's name with the ensemble's."""
         tensors = []
         for name, tensor in names:
             holder = frame if tensor in frame.values else frame.holder_of(tensor)

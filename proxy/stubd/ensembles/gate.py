@@ -10,7 +10,7 @@ from stubd.inference.request import Request
 
 
 class Gate:
-    """The limit is shared by all requests to the ensemble. Those over it wait here, in order."""
+    """One step's limit, shared by all requests to the ensemble. The rest wait here in order."""
 
     def __init__(self, limit: int) -> None:
         self.waiting: OrderedDict[Request, Callable[[], None]] = OrderedDict()
@@ -24,7 +24,7 @@ class Gate:
         self._admit()
 
     def leave(self, request: Request) -> None:
-        """Call it when a request has ended, whether or not it was sent."""
+        """Frees the place of a request that has ended, whether or not it was sent."""
         self.waiting.pop(request, None)
         self._inside.discard(request)
         self._admit()

@@ -1,1 +1,1 @@
-"""The one path that every request takes, whatever its protocol or model."""
+"""Requests, responses and models, and the gateway that joins them, whatever the protocol."""

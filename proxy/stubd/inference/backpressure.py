@@ -33,7 +33,7 @@ class _Reader:
         self._last_read = monotonic()
 
     def may_get_more(self, *, holds_up_others: bool = False) -> bool:
-        """Whether the sender may go on. It cancels a stream whose reader has stopped."""
+        """Whether the sender may go on. A stream whose reader has stopped is cancelled here."""
         request, settings, budget = self._request, self._settings, self._budget
         if request.ended:
             return True

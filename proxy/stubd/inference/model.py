@@ -120,7 +120,7 @@ class Model(ABC):
 
     @abstractmethod
     def problem(self) -> str | None:
-        """Why it cannot run a request right now; None if it can."""
+        """Why the model cannot run a request right now, or None if it can."""
 
     async def is_ready(self) -> bool:
         return self.problem() is None
@@ -129,11 +129,11 @@ class Model(ABC):
         return ModelStatus(self.in_flight)
 
     def is_stuck_loading(self, stuck: Container[Any]) -> bool:
-        """Whether its load is waiting for one of the `stuck` stubs."""
+        """Whether the model's load is waiting for one of the `stuck` stubs."""
         return False
 
     async def restart(self) -> Collection[int | str]:
-        """Replaces its stubs, if it has any. Returns the ids of the sequences that this ended."""
+        """Replaces the model's stubs, if any. Returns the ids of the sequences that this ended."""
         return ()
 
     def sequence_ids(self) -> Collection[int | str]:
@@ -146,7 +146,7 @@ class Model(ABC):
 
     @abstractmethod
     def abort(self, error: ServingError) -> None:
-        """Ends every request that it has."""
+        """Ends every request that the model has, with this error."""
 
     async def stop(self) -> None:
         self.abort(ServingError(f"model '{self.name}' was unloaded", Code.UNAVAILABLE))

@@ -25,7 +25,7 @@ _next_key = itertools.count(1).__next__
 
 
 class Response:
-    """`outputs` is None in an error, and in a final flag that comes by itself."""
+    """One response. `outputs` is None in an error, and in a final flag that comes by itself."""
 
     __slots__ = ("error", "final", "outputs", "parameters")
 
@@ -57,7 +57,7 @@ class Holder(Protocol):
 
 
 class Request:
-    """Whoever makes a request subclasses this, and gets the responses in `deliver`."""
+    """One inference request. Its sender subclasses this, and gets the responses in `deliver`."""
 
     __slots__ = (
         "batch_shape",
@@ -123,7 +123,7 @@ class Request:
 
     @property
     def was_accepted(self) -> bool:
-        """False if its error is a refusal: there is no such model, or the request does not fit."""
+        """False if the request was refused: there is no such model, or the inputs do not fit."""
         return bool(self.received_ns)
 
     def check_can_take(self, model: ModelInfo) -> None:
@@ -144,7 +144,7 @@ class Request:
         return False
 
     def headers(self) -> Mapping[bytes, bytes]:
-        """Those that a client sent with it, by name in lower case."""
+        """The headers that a client sent with the request, by name in lower case."""
         return {}
 
     def respond(self, response: Response) -> None:

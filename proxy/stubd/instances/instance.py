@@ -1,4 +1,4 @@
-"""One instance of a model: a name and a device, borne by one stub after another."""
+"""One instance of a model: a name and a device. Its stub is replaced from time to time."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ HEALTHY = {State.READY, State.COLD, State.STARTING}
 
 @dataclass(frozen=True)
 class Order:
-    """Somebody is waiting for an instance's next stub. It gets one try."""
+    """A demand for an instance's next stub, by a load or a restart. The start gets one try."""
 
     outcome: asyncio.Future[None]
     files: ModelFiles | None  # to load in place of the pool's
@@ -70,7 +70,7 @@ class Instance:
 
     @property
     def serves(self) -> bool:
-        """Whether it is given requests, unlike a spare or a passive instance."""
+        """Whether the instance gets requests, unlike a spare or a passive instance."""
         return not self.is_spare and not self.placement.group.passive
 
     @property

@@ -27,8 +27,8 @@ def changes(instances: list[Instance], plan: Plan) -> tuple[list[Instance], Plan
         return [], plan  # as on Triton, the instances of a group on several GPUs share a name
     leaving, arriving = list(instances), []
     for placement, spare in plan:
-        wanted = likeness(placement), spare
-        twins = (each for each in leaving if (likeness(each.placement), each.is_spare) == wanted)
+        wanted = traits(placement), spare
+        twins = (each for each in leaving if (traits(each.placement), each.is_spare) == wanted)
         if twin := next(twins, None):
             leaving.remove(twin)
         else:
@@ -37,14 +37,14 @@ def changes(instances: list[Instance], plan: Plan) -> tuple[list[Instance], Plan
     return leaving, [(_renamed(placement, taken), spare) for placement, spare in arriving]
 
 
-def likeness(placement: Placement) -> tuple[object, ...]:
+def traits(placement: Placement) -> tuple[object, ...]:
     """All that tells instances apart, but for their names."""
     group = placement.group
     return placement.kind, placement.device_id, group.passive, group.rate_limiter, group.host_policy
 
 
 def _renamed(placement: Placement, taken: set[str]) -> Placement:
-    """The group's first name that is not taken, which it then takes."""
+    """The placement under its group's first free name, which is added to `taken`."""
     stem, number = placement.name.rpartition("_")[0], 0
     while f"{stem}_{number}" in taken:
         number += 1

@@ -36,14 +36,14 @@ async def import_model(
     change the process before it imports NumPy, as by setting OMP_NUM_THREADS, its stubs come from
     a template that made the same changes first.
     """
-    places = [str(path) for path in (model.code, model.version_folder, model.folder)]
-    load = messages.LOAD, *places, list(code.paths), draft and _as_json(draft)
+    folders = str(model.version_folder), str(model.folder)
+    load = messages.Load(str(model.code), *folders, list(code.paths), draft and _as_json(draft))
     while True:
         failure = None
         stub = await _fork(model, name, code)
         on_fork()
         try:
-            _, completed, stub.facts = await stub.ask(*load)
+            _, completed, stub.facts = await stub.ask(messages.LOAD, load)
         except ServingError as error:
             failure = error
         except BaseException:
@@ -81,9 +81,7 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         isolates_errors=model.limits.isolates_errors,
     )
     try:
-        _, stub.facts["spawns_workers"] = await stub.ask(
-            messages.INITIALIZE, stub.args, tuple(options)
-        )
+        _, stub.facts["spawns_workers"] = await stub.ask(messages.INITIALIZE, stub.args, options)
         await warm_up(stub)
     except BaseException:
         await stub.stop(LEAST_SECONDS_TO_FINALIZE)

@@ -44,7 +44,7 @@ class ModelFiles:
         self._streaks: Counter[str] = Counter()  # by place: the checks in a row that saw a change
 
     async def read_marks(self) -> Fingerprint:
-        """Marks the files alone, and not those of the model's other versions."""
+        """The fingerprint of this version's files, without folders, configs or other versions."""
         marks = without_configs(await asyncio.to_thread(fingerprint, self._folder))
         own = self._version_folder.name
         return {

@@ -23,7 +23,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.log import about, log
 from stubd.base.tasks import once_a_turn, spawn
 from stubd.instances.instance import HEALTHY, Instance, Order, State
-from stubd.instances.instance_diff import Plan, changes, likeness
+from stubd.instances.instance_diff import Plan, changes, traits
 from stubd.instances.launcher import import_model, initialize
 from stubd.instances.model_files import ModelFiles, Review, notice_of
 from stubd.instances.retirement import Retirements
@@ -191,8 +191,8 @@ class InstancePool:
         spares = [each for each in self.instances if each.is_spare and each.state is State.READY]
         for instance in self.instances if spares else ():
             if spares and instance.serves and (instance.stub is None or instance.worn_out):
-                place = likeness(instance.placement)
-                spares.remove(spare := min(spares, key=lambda s: likeness(s.placement) != place))
+                place = traits(instance.placement)
+                spares.remove(spare := min(spares, key=lambda s: traits(s.placement) != place))
                 spare.is_spare, instance.is_spare = False, True
                 instance.next_start = max(instance.next_start, now + _SPARE_DELAY_SECONDS)
                 if instance.stub is not None:
@@ -330,7 +330,9 @@ class InstancePool:
             await asyncio.wait([predecessor.exited])
             return
         instance.policy.failed_to_start(raised=not is_shortage and not isinstance(error, StubDied))
-        delay = min(instance.policy.delay_seconds, _LONGEST_SHORTAGE_SECONDS if is_shortage else 60)
+        delay = min(
+            instance.policy.delay_seconds, _LONGEST_SHORTAGE_SECONDS if is_shortage else math.inf
+        )
         log.error(f"cannot start: {error}; next try in {delay:g} s", extra=about(instance.name))
         instance.next_start, instance.paused_until = self._loop.time() + delay, 0.0
         self._note_failure(instance, error.message)

@@ -20,7 +20,7 @@ class RestartPolicy:
         self._raised = False
 
     def failed_to_start(self, *, raised: bool) -> None:
-        """An exception will most likely recur. A death may have been somebody's `kill`."""
+        """Notes a failed start. An exception will likely recur; a death may be a stray `kill`."""
         self._futile += 1
         self._raised = raised
 

@@ -22,7 +22,7 @@ class Retirements:
         self._tasks: WeakKeyDictionary[Stub, asyncio.Task[list[int | str]]] = WeakKeyDictionary()
 
     def begin(self, stub: Stub, *, is_hurried: bool = False) -> None:
-        """The sequences in a hurried stub get --exit-timeout-secs, and otherwise any time."""
+        """Retires a stub. If `is_hurried`, its sequences have only --exit-timeout-secs to end."""
         if stub.seat is not None:
             self._dispatcher.set_open(stub.seat, False)
         seconds = self._model.supervisor.settings.exit_timeout_secs if is_hurried else None

@@ -31,7 +31,7 @@ _SECONDS_AT_A_PROMPT = 86400.0
 
 
 class StubModel(StubOwner):
-    """Make it, and then `load` it."""
+    """One version of a `model.py` or of a backend's model. It serves once `load` has returned."""
 
     dispatcher: Dispatcher
     pool: InstancePool

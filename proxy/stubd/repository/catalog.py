@@ -46,7 +46,7 @@ class Catalog:
         return (model for entry in self.entries for model in entry.models.values())
 
     def find(self, name: str, version: str = "", namespace: str = "") -> Model:
-        """A model of the caller's own namespace comes first."""
+        """The loaded model that a request names. One in the caller's `namespace` comes first."""
         if not namespace and (model := self._serving.get((name, version))):
             return model
         if version and not (version.isascii() and version.isdecimal() and len(version) < 20):

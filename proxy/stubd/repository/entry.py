@@ -53,7 +53,7 @@ class Entry:
     async def load(
         self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps
     ) -> None:
-        """Until the new models are all ready, and if they never are, the old ones serve."""
+        """Loads or reloads every version. The old ones serve until all the new ones are ready."""
         settings = self._settings
         upload = Upload(self.name, override, settings) if override.files else None
         folder = upload.folder if upload else self.folder

@@ -77,7 +77,7 @@ class Repository(Catalog):
     # Calls that a warm-up makes.
 
     def load_under_way(self, name: str) -> asyncio.Future[Any] | None:
-        """For a caller that is itself being loaded, and will wait for this model.
+        """The model's load, if one is under way, for a caller that is itself being loaded.
 
         The caller holds one of the places for loads, which this model may need. So it lends that.
         """
@@ -181,7 +181,7 @@ class Repository(Catalog):
         requested: bool,
         if_changed: bool = False,
     ) -> None:
-        """The load goes on if its caller goes away; only the server's stop cancels it."""
+        """Loads one model. That goes on if the caller leaves; only the server's stop cancels it."""
         if self.stopping:
             raise shutting_down()
 

@@ -19,7 +19,7 @@ _LONGEST_WAIT_MS = 1000
 
 
 async def watch(folders: Sequence[Path], poll: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Polls overlap, so that one model's slow load holds up no other's."""
+    """Calls `poll` after each change. Polls overlap, so that a slow load holds up no other."""
     polls: set[asyncio.Task[None]] = set()
     log.info(f"watching {', '.join(map(str, folders))} for changes")
     try:

@@ -1,1 +1,1 @@
-"""Which requests run next, together, and where."""
+"""Decides which waiting requests run next, in which batch, and on which instance."""

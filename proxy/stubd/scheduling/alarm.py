@@ -31,7 +31,7 @@ class Alarm:
             self._timer.set_by(self, due_ns)
 
     def close(self) -> None:
-        """For good, though stubs may still die and spares step in."""
+        """Stops the alarm for good. Later calls of `set_by` do nothing."""
         self._is_closed = True
         if self._timer is not None:
             self._timer.due_ns.pop(self, None)

@@ -23,7 +23,7 @@ def batch_inputs(config: ModelConfig, batch: Sequence[Request]) -> list[Tensor]:
 
 
 def _shape_of(source: str, request: Request, config: ModelConfig) -> tuple[int, ...]:
-    """Always with a batch dimension. An optional input that is absent has no rows."""
+    """An input's shape, always with a batch dimension. An absent optional input has no rows."""
     for name, _, shape, _ in request.inputs:
         if name == source:
             return shape if config.max_batch_size else (1, *shape)

@@ -1,4 +1,4 @@
-"""What every way of forming batches offers. None does I/O: time is an argument."""
+"""The interface of all batchers. A batcher does no I/O, and takes the time as an argument."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Alone:
 
 
 class Batcher(ABC):
-    """A *seat* is the number of a place at which an instance works."""
+    """Queues requests and forms batches. A `seat` is the number of one stub (see worker.py)."""
 
     size = 0  # requests waiting
 
@@ -27,7 +27,7 @@ class Batcher(ABC):
 
     @abstractmethod
     def take(self, seat: int, now_ns: int, full_only: bool) -> list[Request]:
-        """The next batch for a seat, or none. `full_only`: only if waiting could not grow it."""
+        """The next batch for a seat, or []. With `full_only`, only a batch that cannot grow."""
 
     @abstractmethod
     def put_back(self, batch: Sequence[Request]) -> None:
@@ -42,7 +42,7 @@ class Batcher(ABC):
 
     @abstractmethod
     def next_due_ns(self, now_ns: int, can_take: bool = True) -> int | None:
-        """When `expire`, or `take` if a seat `can_take`, may give what it does not give now."""
+        """When to call `expire` next, or `take` if some seat `can_take`. None means never."""
 
     @abstractmethod
     def waiting(self) -> list[Request]: ...
@@ -81,7 +81,7 @@ def ragged_inputs(config: ModelConfig) -> frozenset[str]:
 
 
 def ragged_shape(request: Request, ragged: frozenset[str]) -> object:
-    """Requests share a batch if they have the same inputs, in the same shapes but for these."""
+    """What requests must have in common to share a batch, if `ragged` inputs may differ."""
     return frozenset(
         (name, None if name in ragged else shape[1:]) for name, _, shape, _ in request.inputs
     )

@@ -1,4 +1,4 @@
-"""Joins a model's batcher to its stubs. It owns the one real timer, and runs once per loop turn."""
+"""The dispatcher takes batches from a model's batcher and gives them to its stubs, once a turn."""
 
 from __future__ import annotations
 
@@ -188,7 +188,7 @@ class Dispatcher:
         self.wake()
 
     def remove_seat(self, seat: Seat, cause: str) -> None:
-        """The sequences that its stub still holds end, and their clients are told the cause."""
+        """Removes a seat. The sequences that its stub still holds end, for this cause."""
         if seat in self._seats:
             self._seats.remove(seat)
             seat.is_open = False
@@ -259,7 +259,7 @@ class Dispatcher:
                 self._model.progress.notify()
 
     def _start(self, seat: Seat, batch: list[Request]) -> bool:
-        """Returns False if the rate limiter refuses the batch, which then waits again."""
+        """Starts a batch. Returns False if the rate limiter refuses it; it then waits again."""
         if self._has_sequences and self._quarantine.suspects and self._separate_suspects(batch):
             return True
         if seat.claim is not None and not self._acquire(seat.claim):
@@ -282,7 +282,7 @@ class Dispatcher:
     # Suspects. See quarantine.py.
 
     def _detain(self, request: Request, now_ns: int, *, is_new: bool = False) -> bool:
-        """A sequence's request keeps its place, and is separated as its batch forms."""
+        """Moves a suspect into quarantine. A sequence's request instead keeps its place."""
         if self._reserved and self._suspect and request.serves(self._suspect):
             self._end_reservation(self._reserved)  # the suspect has called its own model
             return False

@@ -67,7 +67,7 @@ class RateLimiter:
         self.withdraw(claim)
 
     def acquire(self, claim: Claim, serves_a_call: bool) -> bool:
-        """On refusal the claim waits, until it succeeds or is withdrawn."""
+        """Takes the claim's resources. A refused claim waits until it succeeds or is withdrawn."""
         if claim not in self._waiting:
             claim.turn = max(claim.turn, self._turn)  # time spent idle earns no credit
             self._waiting[claim] = None

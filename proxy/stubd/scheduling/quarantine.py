@@ -122,7 +122,7 @@ class Quarantine:
         return True
 
     def postpone(self, now_ns: int) -> None:
-        """Call it when a stub is seated."""
+        """Gives the other requests their turn, now that a stub is back after a crash."""
         if self._crashed_ns is not None:
             self.yield_for(now_ns - self._crashed_ns, now_ns)
             self._crashed_ns = None

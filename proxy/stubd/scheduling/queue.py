@@ -15,7 +15,7 @@ from stubd_shm.codes import Code
 
 
 def timed_out() -> Rejection:
-    """Clients compare this text with Triton's, so it names no model."""
+    """The error of a request that waited too long. Clients compare its text with Triton's."""
     return Rejection("Request timeout expired", Code.UNAVAILABLE)
 
 
@@ -112,7 +112,7 @@ class RequestQueue:
         return self._deadlines[0][0] if self._deadlines else None
 
     def expire(self, now_ns: int) -> list[Request]:
-        """Removes and returns those to be rejected; moves those to be delayed."""
+        """Removes and returns the late requests. Under the DELAY policy they move back instead."""
         self._expired_until_ns = now_ns
         rejected = []
         while self._deadlines and self._deadlines[0][0] <= now_ns:

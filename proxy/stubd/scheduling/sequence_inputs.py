@@ -49,7 +49,7 @@ class Controls:
                 )
 
     def of(self, request: Request) -> list[Tensor]:
-        """A request with no id is a filler. Requests may share the list."""
+        """A request's control tensors, in a shared list. A request with no id is a filler."""
         key = request.envelope.correlation_id
         switches = self._by_bits[request.envelope.flags & _FLAGS | (_READY if key else 0)]
         if not self.id_inputs:

@@ -11,7 +11,7 @@ from stubd.scheduling.batcher import Batcher, Ending, ragged_inputs, ragged_shap
 
 
 class Filler(Request):
-    """Stands in all of a batch's idle slots below a busy one. Its inputs are zeros."""
+    """The request that fills each idle slot below a busy one. Its inputs are zeros."""
 
     __slots__ = ()
 

@@ -18,11 +18,11 @@ class Worker(Protocol):
 
     @property
     def batches(self) -> Mapping[int, Any]:
-        """Those that it has been given and has not finished, by key."""
+        """The batches that the worker has been given and has not finished, by key."""
 
     @property
     def open(self) -> Mapping[int, Request]:
-        """The requests that it has not ended, by key. A stream outlives its batch."""
+        """The requests that the worker has not ended, by key. A stream outlives its batch."""
 
     @property
     def is_busy(self) -> bool: ...

@@ -129,7 +129,7 @@ class Controls:
     async def trace_settings(
         self, name: str, changes: dict[str, list[str]]
     ) -> dict[str, str | list[str]]:
-        """Of one model, or with no name of the server."""
+        """Changes and returns the trace settings of one model, or with no name of the server."""
         if name:
             try:
                 await self._repository.find_when_loaded(name, "")

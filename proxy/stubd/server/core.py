@@ -21,7 +21,7 @@ MakeRepository = Callable[[Supervisor, Callable[[Model], None]], Repository]
 
 
 class Core:
-    """Make it inside a running event loop, and always `close` it."""
+    """The models and their gateway. Make it inside a running event loop, and always `close` it."""
 
     def __init__(self, settings: Settings, make_repository: MakeRepository | None = None) -> None:
         require_kernel_support()

@@ -13,7 +13,7 @@ from stubd.status.service import StatusService
 
 
 class Runtime:
-    """Make it inside a running event loop, and always `stop` it."""
+    """One server. Make it inside a running event loop, and always `stop` it."""
 
     def __init__(self, settings: Settings) -> None:
         _allow_all_descriptors()

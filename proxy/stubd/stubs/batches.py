@@ -80,7 +80,7 @@ class Workload(ABC):
 
     @property
     def is_busy(self) -> bool:
-        """A cancelled stream does not count: a model may keep its sender and never close it."""
+        """Whether the stub has work. A cancelled stream is none: its sender may never close."""
         return bool(self.batches) or any(not request.ended for request in self.open.values())
 
     def wear_out(self, cause: str, reason: str) -> None:
@@ -159,7 +159,7 @@ class Workload(ABC):
                 polling.expect_soon()
 
     def recall(self) -> None:
-        """Takes back every batch not yet started, and gives it none until it has noticed."""
+        """Takes back the batches not yet started. The stub gets none until it has noticed."""
         self.flush()
         unstarted = 0
         while take_count(self.link.channel.descriptors.tickets):
@@ -180,7 +180,7 @@ class Workload(ABC):
                 fail_all(batch, ServingError("its stub never started it", Code.INTERNAL))
 
     def allow_overlap(self) -> None:
-        """Its `execute` has turned out to be async."""
+        """Lets batches run at once, since the model's `execute` has turned out to be async."""
         limit = self.model.limits.concurrent_executes
         self.concurrency = sys.maxsize if self.model.decoupled else limit
         self._recount_room()
@@ -193,7 +193,7 @@ class Workload(ABC):
         self._recount_room()
 
     def _lose_batches(self) -> None:
-        """The stub is dead, and had started all that is left."""
+        """Tells the dispatcher of the batches that the dead stub had started."""
         batches, self.batches = self.batches, {}
         self.has_worked = self.has_worked or bool(batches)
         if self._dispatcher is not None and self.seat is not None:

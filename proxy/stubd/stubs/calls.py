@@ -28,7 +28,9 @@ _NEEDS_STREAM = (
 )
 
 
-class Call(Request):
+class BlsCall(Request):
+    """A request that a model makes of another model."""
+
     __slots__ = (
         "batch",
         "callee",
@@ -81,7 +83,7 @@ class Calls:
         self._supervisor = stub.model.supervisor
         self._gateway = self._supervisor.gateway
         self._gpu = self._supervisor.memory.gpu
-        self._open: dict[int, Call] = {}
+        self._open: dict[int, BlsCall] = {}
         self._closed = False
         self._cancelled_parents: set[Request] = set()
         self._sweep_soon = once_a_turn(asyncio.get_running_loop(), self._cancel_unwanted)
@@ -109,7 +111,7 @@ class Calls:
         for call in list(self._open.values()):
             call.cancel()
 
-    def answer(self, call: Call, response: Response) -> None:
+    def answer(self, call: BlsCall, response: Response) -> None:
         self._supervisor.deadlocks.forget(call)
         if not response.final:
             call.unread += response.size
@@ -121,7 +123,7 @@ class Calls:
             return self._send(call, response)
         return self._supervisor.limiter.call_ended(claim, partial(self._send, call, response))
 
-    def _send(self, call: Call, response: Response) -> None:
+    def _send(self, call: BlsCall, response: Response) -> None:
         if self._closed:
             return None
         outputs, error, final = response.outputs, response.error, response.final
@@ -140,14 +142,11 @@ class Calls:
         return None
 
     def _on_call(self, message: Message) -> None:
-        _, number, name, version, request_id, tensors, outputs, extras, streams, at, parents = (
-            message
-        )
-        stub = self._stub
-        call = self._open[number] = Call(self, number, name)
-        call.id = request_id
+        asked, stub = messages.Call._make(message[1:]), self._stub
+        call = self._open[asked.key] = BlsCall(self, asked.key, asked.model)
+        call.id = asked.id
         try:
-            call.inputs = self._link.adopt(tensors, {})
+            call.inputs = self._link.adopt(asked.tensors, {})
             size = REQUEST_OVERHEAD_BYTES
             for tensor in call.inputs:
                 size += len(tensor[3])
@@ -157,11 +156,11 @@ class Calls:
             return call.fail(unsent)
         if self._gpu.pools:
             call.may_be_on_device = True
-        if at != messages.HOST:
-            call.device_outputs, call.preferred_gpu = True, at
-        sequence, flags, timeout_us, parameters, _ = extras
-        call.envelope = Envelope(outputs or None, parameters, sequence, flags, 0, timeout_us)
-        call.parents = [stub.open[key] for key in parents if key in stub.open]
+        if asked.preferred_device != messages.HOST:
+            call.device_outputs, call.preferred_gpu = True, asked.preferred_device
+        sequence, flags, timeout_us, parameters, _ = asked.extras
+        call.envelope = Envelope(asked.outputs or None, parameters, sequence, flags, 0, timeout_us)
+        call.parents = [stub.open[key] for key in asked.parents if key in stub.open]
         call.trace = next((each.trace for each in call.parents if each.trace), None)
         call.batch = next(iter(stub.batches), None)
         if call.batch is not None and stub.seat is not None and stub.seat.claim is not None:
@@ -170,9 +169,9 @@ class Calls:
         if call.parents and all(each.ended for each in call.parents):
             call.cancel()  # the cancellation and the call have crossed
         call.is_from_warm_up = stub.is_starting
-        call.refusal_of_streams = "" if streams else _NEEDS_STREAM
-        version_text = "" if version < 0 else str(version)
-        return self._gateway.submit(call, name, version_text, stub.model.namespace)
+        call.refusal_of_streams = "" if asked.streams else _NEEDS_STREAM
+        version_text = "" if asked.version < 0 else str(asked.version)
+        return self._gateway.submit(call, asked.model, version_text, stub.model.namespace)
 
     def _on_cancel(self, message: Message) -> None:
         if call := self._open.get(message[1]):

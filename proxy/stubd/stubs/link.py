@@ -1,4 +1,4 @@
-"""The proxy's end of a channel. It never blocks: what does not fit the ring waits here."""
+"""The proxy's end of the channel to a stub. Sending never blocks: the excess waits here."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Link:
         self._loop.add_reader(self.channel.reader.filled, self.receive)
 
     def send(self, message: Message) -> None:
-        """Sends with all else that this turn of the loop has to say, in one wake-up."""
+        """Sends a message at the end of this turn of the loop, with any others, in one wake-up."""
         if not self.closed:
             if not self.outbox:
                 self._loop.call_soon(self.flush)
@@ -86,7 +86,7 @@ class Link:
             self._on_garbage()
 
     def lend(self, tensors: Sequence[Tensor], *, copies: bool = False) -> Sequence[Any]:
-        """Tensors as a message has them. It lends either all of them or, if it raises, none.
+        """Puts tensors in the form of a message. All of them are lent or, if this raises, none.
 
         The other process may write to what it is lent. With `copies` it gets blocks of its own;
         otherwise the caller must not let anybody else see the tensors' blocks.
@@ -132,7 +132,7 @@ class Link:
         return tensors
 
     def close(self) -> None:
-        """Call it only once the other process is dead: its memory is reused from here on."""
+        """Frees the channel and the other process's memory. That process must be dead."""
         self.closed = True
         self._stop_listening()
         if self._awaiting_room:
@@ -198,5 +198,5 @@ class Link:
 
 
 def anonymous_segment() -> int:
-    """For a forked worker, which has no health record that anybody would look up."""
+    """A segment with no name, for a forked worker. Nobody looks up its health record."""
     return linux.memfd_create("stubd-worker")

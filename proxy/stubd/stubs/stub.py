@@ -125,7 +125,7 @@ class Stub(Workload):
         self._review()
 
     async def stop(self, seconds: float) -> None:
-        """Has it run `finalize` and exit, and kills it if that takes too long."""
+        """Has the stub run `finalize` and exit, and kills it if that takes over `seconds`."""
         if self.stage is Stage.STARTING and (self._reply is not None or not self.facts):
             self.discard()  # in the middle of the model's code or before it, and has served nobody
         if self.stage not in (Stage.STOPPING, Stage.DEAD):
@@ -140,7 +140,7 @@ class Stub(Workload):
             await asyncio.wait([self.exited])
 
     def discard(self) -> None:
-        """Kills it on purpose, which is no crash."""
+        """Kills the stub on purpose, so that its death is not reported as a crash."""
         if self.stage is not Stage.DEAD:
             self.stage, self._is_discarded = Stage.STOPPING, True
             self._review()

@@ -12,7 +12,7 @@ from stubd.inference.request import Request, Tensor
 from stubd.memory.device_data import DeviceData
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.regions.cuda import CudaRegion
-from stubd.stubs.calls import Call
+from stubd.stubs.calls import BlsCall
 from stubd.upstream.codec import Extras, in_region
 from stubd.upstream.sharing.forecast import LARGE_BYTES
 from stubd.upstream.sharing.host import REGION_BYTES
@@ -94,7 +94,7 @@ class Loan:
         request = self._request
         if request.device_outputs is not True and output not in request.device_outputs:
             return None
-        if isinstance(request, Call):
+        if isinstance(request, BlsCall):
             return request.preferred_gpu
         if isinstance(request, ClientRequest) and request.places:
             region = request.places[output].region

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
@@ -15,6 +14,7 @@ from stubd_stub.api.response import InferenceResponse
 from stubd_stub.link import Message
 from stubd_stub.moves import Movable, settle
 from stubd_stub.responder import Responder, Response, failure
+from stubd_stub.shared_errors import log_and_withhold
 from stubd_stub.tracebacks import headline, model_traceback
 
 
@@ -93,13 +93,7 @@ class Batch:
         is_shared = len(keys) > 1 and self._responder.has_clients
         is_shared = is_shared and not isinstance(error, _WrongReturn)
         if is_shared:
-            # The exception's text may quote one client's data, so the others must not get it.
-            error_id = os.urandom(4).hex()
-            Logger.log_error(f"{prefix}(error {error_id}) {model_traceback(error)}")
-            message = (
-                f"{prefix}{type(error).__name__} in a batch of {len(keys)} requests. Its text is "
-                f"in the server's log, under error {error_id}"
-            )
+            message = log_and_withhold(error, len(keys), prefix)
         else:
             Logger.log_error(prefix + model_traceback(error))
             message = prefix + headline(error)

@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from stubd.cli.serve_flags import parse_texts
 from stubd.embedded import Code, Result, Server, ServingError
-from stubd.embedded.call import Inputs, Options
+from stubd.embedded.call import CallOptions, Inputs
 from stubd.inference.values import Array, finite_float
 from stubd.protocols.status import HTTP_STATUS
 
@@ -29,15 +29,15 @@ _MOST_ONGOING_REQUESTS = 128
 
 class Replica:
     def __init__(self, *repositories: str, **settings: Any) -> None:
-        """Takes what `stubd.Server` does. Every node must be able to read the repositories."""
+        """Takes the arguments of `stubd.Server`. Every node must see the repositories."""
         self._server = Server(*repositories, **settings)
 
-    async def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Result:
+    async def infer(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Result:
         _refuse_sequences(options)
         return await self._server.infer_async(model, inputs, **options)
 
     async def stream(
-        self, model: str, inputs: Inputs, **options: Unpack[Options]
+        self, model: str, inputs: Inputs, **options: Unpack[CallOptions]
     ) -> AsyncIterator[Result]:
         _refuse_sequences(options)
         with self._server.stream(model, inputs, **options) as stream:
@@ -63,7 +63,7 @@ class Replica:
         return _json({"outputs": outputs, "parameters": result.parameters}, 200)
 
     async def check_health(self) -> None:
-        """Only that the server answers: it restarts its stubs far sooner than Ray would it."""
+        """Checks only that the server answers. It restarts a dead stub sooner than Ray could."""
         await asyncio.to_thread(self._server.statistics)
 
     def __del__(self) -> None:
@@ -76,7 +76,7 @@ Stubd = serve.deployment(Replica, name="stubd", max_ongoing_requests=_MOST_ONGOI
 
 
 def app(arguments: dict[str, Any]) -> Any:
-    """For `serve run` and Serve's config files: `repository`, `replicas`, and any setting."""
+    """Builds the application for `serve run`, from `repository`, `replicas` and any setting."""
     settings = parse_texts(arguments)  # `serve run` gives every value as text
     if "repository" not in settings:
         raise ValueError("name the models: serve run stubd.ray_serve:app repository=DIR")
@@ -84,7 +84,7 @@ def app(arguments: dict[str, Any]) -> Any:
     return deployment.bind(settings.pop("repository"), **settings)
 
 
-def _refuse_sequences(options: Options) -> None:
+def _refuse_sequences(options: CallOptions) -> None:
     if options.get("sequence_id") or dict(options.get("parameters", ())).get("sequence_id"):
         raise ServingError(
             "sequences are not served on Ray: it may send each request to another replica, which "

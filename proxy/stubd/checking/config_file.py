@@ -6,11 +6,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import FieldPath, ServingError
 from stubd.base.schemas import ModelConfig
 from stubd.checking.findings import Finding, Severity, finding_at, finding_in
 from stubd.config.backends import read_effective_config
-from stubd.config.faults import FieldPath, line_of
+from stubd.config.faults import line_of
 from stubd.config.reading import config_path, read_text
 
 

@@ -13,6 +13,7 @@ from stubd.checking.config_file import ConfigFile
 from stubd.checking.findings import Finding
 from stubd.config.backends import has_backend
 from stubd.config.checks import config_faults
+from stubd.config.defaults import is_ensemble
 from stubd.config.limits import Limits
 from stubd.config.parameters import misspelt_parameters
 from stubd.config.placement import place_instances
@@ -35,16 +36,15 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
     config = file.config
     if config is None or _is_for_triton(config, settings):
         return
-    is_ensemble = _is_ensemble(config)
     is_whole = (
-        is_ensemble
+        is_ensemble(config)
         or settings.disable_auto_complete_config
         or not _may_complete_itself(config, code)
     )
     for fault in config_faults(config, file.folder):
         if is_whole or fault.where[-1] not in _COMPLETABLE:
             yield file.at(fault.where, fault.message)
-    for key, value in () if is_ensemble else config.parameters.items():
+    for key, value in () if is_ensemble(config) else config.parameters.items():
         try:
             Limits.of(config_pb.ModelConfig(name=config.name, parameters={key: value}), settings)
         except ServingError as error:
@@ -73,13 +73,9 @@ def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
                 yield file.at(where, error.message)
 
 
-def _is_ensemble(config: ModelConfig) -> bool:
-    return bool(config.platform == "ensemble" or config.HasField("ensemble_scheduling"))
-
-
 def _is_for_triton(config: ModelConfig, settings: Settings) -> bool:
     """Then its config is for Triton to judge, and its GPUs for Triton to have."""
-    return not _is_ensemble(config) and not has_backend(config, settings)
+    return not is_ensemble(config) and not has_backend(config, settings)
 
 
 def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:

@@ -27,7 +27,9 @@ def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None
             model = entry.models.get(int(row.get("version", -1)))
             state = row.get("state", "not loaded")
             style = "green" if state == "READY" else "red" if "state" in row else "dim"
-            rows.append((entry.name, row.get("version", ""), text(state, style), *_workers(model)))
+            rows.append(
+                (entry.name, row.get("version", ""), text(state, style), *_instance_cells(model))
+            )
             if "reason" in row:
                 reasons.append(f"{entry.name}: {row['reason']}")
     screen = Screen()
@@ -47,7 +49,7 @@ def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None
     write_to_stdout(screen.render())
 
 
-def _workers(model: Model | None) -> tuple[str, str]:
+def _instance_cells(model: Model | None) -> tuple[str, str]:
     if model is None or not (status := model.status()).instances:
         return "", ""
     instances = [each for each in status.instances if each.is_instance]
@@ -69,7 +71,7 @@ def _curl_line(url: str, models: list[Model], settings: Settings) -> str:
 
 
 def _example_inputs(model: Model) -> list[dict[str, Any]] | None:
-    """None where no short, plain request is likely to work."""
+    """The inputs of a sample request, or None if no short, plain request is likely to work."""
     config = model.config
     if model.decoupled or config.HasField("sequence_batching"):
         return None

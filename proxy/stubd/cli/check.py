@@ -1,7 +1,7 @@
 """Load every model with no port open, and report all that is wrong.
 
-It takes the flags of `stubd serve`, and exits 1 if it
-finds an error. It runs each model's `initialize`.
+The command takes the flags of `stubd serve`, runs each
+model's `initialize`, and exits 1 if it finds an error.
 
 example:
   stubd check models
@@ -11,25 +11,26 @@ example:
 from __future__ import annotations
 
 import argparse
+import os
+from dataclasses import asdict
 
+from stubd.base.log import configure_log
 from stubd.cli.common import add_json, print_json
+from stubd.cli.screen import Screen, counted, text
 from stubd.cli.serve_flags import add_serve_flags, settings_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_serve_flags(parser, listed=False)
+    # Tab offers the flags of `stubd serve`, but --help leaves them out.
+    add_serve_flags(parser, listed="_ARGCOMPLETE" in os.environ)
     parser.add_argument("--strict", action="store_true", help="exit 1 for a warning too")
     add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from dataclasses import asdict
-
     import uvloop
 
-    from stubd.base.log import configure_log
     from stubd.checking.examination import examine
-    from stubd.cli.screen import Screen, counted, text
 
     settings, notes = settings_from(arguments)
     if not settings.log_verbose:  # the report says it all again

@@ -1,12 +1,13 @@
-"""What several commands share, and that costs nothing to import."""
+"""The flags and the printing that several commands share."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from contextlib import suppress
+
+from stubd.base.log import printable
 
 
 def add_pid(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +23,5 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def complain(command: str, message: str) -> None:
-    from stubd.base.log import printable
-
     with suppress(OSError):
         print(f"stubd {command}: {printable(message)}", file=sys.stderr)
-
-
-def silence(descriptor: int) -> None:
-    """Puts /dev/null behind a standard descriptor."""
-    null = os.open(os.devnull, os.O_RDWR)
-    if null != descriptor:
-        os.dup2(null, descriptor)
-        os.close(null)
-    os.set_inheritable(descriptor, True)

@@ -10,14 +10,16 @@ from __future__ import annotations
 
 import argparse
 
+import argcomplete
+from argcomplete import completers
+from argcomplete.shell_integration import shellcode
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell to write it for")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from argcomplete.shell_integration import shellcode
-
     print(shellcode(["stubd"], shell=arguments.shell, use_defaults=False))
     return 0
 
@@ -25,10 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 def answer_shell(
     parser: argparse.ArgumentParser, commands: dict[str, argparse.ArgumentParser]
 ) -> None:
-    """That script runs `stubd` at each Tab, with the line in variables. This answers and exits."""
-    import argcomplete
-    from argcomplete import completers
-
+    """Prints the completions and exits. The shell's script runs `stubd` for them at each Tab."""
     files = completers.FilesCompleter()
     by_placeholder = {
         "BOOL": completers.ChoicesCompleter(["true", "false"]),
@@ -37,10 +36,6 @@ def answer_shell(
         "ID|FILE": files,
         "PATH": files,
     }
-    served = commands["serve"]._option_string_actions
-    for flag, action in commands["check"]._option_string_actions.items():
-        if flag in served:
-            action.help = served[flag].help  # its --help leaves them out
     for command in commands.values():
         for action in command._actions:
             placeholder = str(action.metavar)

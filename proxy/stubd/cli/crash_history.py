@@ -12,9 +12,9 @@ from stubd.status.servers import RunningServer, find_servers, posted_servers
 
 
 def all_records(pid: int | None, complain: Callable[[str], object]) -> list[Record]:
-    """Newest first. A file that cannot be read is complained of, and hides no other."""
+    """Every recorded crash, newest first. `complain` is told of each unreadable file."""
     folder = crash_folder()
-    # A server has what its disk is too slow or too full to take.
+    # A live server still has the records that it could not write to disk.
     ours = [each for each in posted_servers(pid) if each.snapshot["crash_folder"] == str(folder)]
     records = _held_records(ours)
     for path in record_paths(folder):
@@ -36,7 +36,7 @@ def find_record(wanted: str, records: list[Record], pid: int | None) -> Record:
             raise ServingError(f"no crash is recorded in {crash_folder()}")
         return records[0]
     found = _starting_with(wanted, records)
-    # A server that has another XDG_STATE_HOME, as one under systemd may.
+    # A server may keep its records in another XDG_STATE_HOME, as under systemd.
     found = found or _starting_with(wanted, _held_records(posted_servers(pid)).values())
     if len(found) > 1:
         ids = ", ".join(record["id"] for record in found[:5])
@@ -67,6 +67,6 @@ def _held_records(servers: list[RunningServer]) -> dict[str, Record]:
     records: dict[str, Record] = {}
     for server in servers:
         server.refresh()
-        with suppress(ServingError), server.ask("records") as (held, _):  # a hung one has none
+        with suppress(ServingError), server.ask("records") as (held, _):  # a hung server gives none
             records |= {record["id"]: record for record in held}
     return records

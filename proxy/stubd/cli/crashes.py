@@ -14,13 +14,17 @@ import shlex
 from collections import Counter
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stubd.base.errors import ServingError
+from stubd.base.log import printable
 from stubd.cli.common import add_json, add_pid, complain, print_json
-
-if TYPE_CHECKING:
-    from stubd.crashes.records import Record
+from stubd.cli.crash_history import all_records, fetch_batch, find_record
+from stubd.cli.report import fatal_frame, place, show_report
+from stubd.cli.screen import Screen, ago, text
+from stubd.crashes.files import write_privately
+from stubd.crashes.records import Record, crash_folder
+from stubd.crashes.saved_batches import encode
+from stubd.status.servers import posted_servers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.cli.crash_history import all_records, find_record
-
     if arguments.save and arguments.id is None:
         raise ServingError("--save needs a crash: stubd crashes ID --save FILE")
     records = all_records(arguments.pid, partial(complain, "crashes"))
@@ -51,23 +53,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(record | {"repeats": repeats[record["group"]] or 1})
     elif arguments.save:
-        print(f"Saved, with the clients' data. To run it: stubd replay {_word(arguments.save)}")
+        print(
+            f"Saved, with the clients' data. To run it: stubd replay {_shell_word(arguments.save)}"
+        )
     else:
         _show_one(record, [each for each in records if each["group"] == record["group"]])
     return 0
 
 
-def _word(path: Path) -> str:
-    from stubd.base.log import printable
-
+def _shell_word(path: Path) -> str:
     return printable(shlex.quote(f"./{path}" if str(path).startswith("-") else str(path)))
 
 
 def _save(record: Record, path: Path) -> None:
-    from stubd.cli.crash_history import fetch_batch
-    from stubd.crashes.files import write_privately
-    from stubd.crashes.saved_batches import encode
-
     if os.path.lexists(path) and (path.is_symlink() or not path.is_file()):
         raise ServingError(f"cannot write {path}: it is not a plain file")  # such as /dev/stdout
     batch = fetch_batch(record)
@@ -78,10 +76,6 @@ def _save(record: Record, path: Path) -> None:
 
 
 def _show_list(records: list[Record], repeats: Counter[str]) -> None:
-    from stubd.cli.report import fatal_frame, place
-    from stubd.cli.screen import Screen, ago, text
-    from stubd.crashes.records import crash_folder
-
     screen = Screen()
     newest: dict[str, Record] = {}
     for record in records:
@@ -109,10 +103,6 @@ def _show_list(records: list[Record], repeats: Counter[str]) -> None:
 
 
 def _show_one(record: Record, group: list[Record]) -> None:
-    from stubd.cli.report import show_report
-    from stubd.cli.screen import Screen
-    from stubd.status.servers import posted_servers
-
     screen = Screen()
     show_report(screen, record, group)
     if posted_servers(record["server_pid"]):

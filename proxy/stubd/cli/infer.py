@@ -3,8 +3,8 @@
 A VALUE is a number, 1,2,3 or [[1,2],[3,4]]; text for a
 BYTES input; @file.npy; or @FILE, which is the file's
 bytes for a BYTES input and else an image's pixels.
-Missing leading dimensions are added. It exits 1 if the
-model answers with an error.
+Missing leading dimensions are added. The command exits
+1 if the model answers with an error.
 
 example:
   stubd infer add_sub INPUT0=1,2,3,4 INPUT1=@ones.npy
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would log a failed handshake as well
-    from stubd.cli.client.printing import Printer
+    from stubd.cli.client.printing import print_answer
     from stubd.cli.client.remote import RemoteModel, local_address
     from stubd.cli.client.tls import Tls
     from stubd.cli.client.values import pairs, parameter_value, tensors_for
@@ -65,10 +65,10 @@ def run(arguments: argparse.Namespace) -> int:
         Tls(arguments.root_cert, arguments.client_cert, arguments.client_key),
     ) as model:
         inputs = tensors_for(given, model.inputs(), tell)
-        printer, failed = Printer(as_json=arguments.json), False
+        failed = False
         for answer in model.infer(inputs, arguments.output, parameters):
             if answer.error is not None:
                 tell(answer.error)
                 failed = True
-            printer.show(answer)
+            print_answer(answer, as_json=arguments.json)
     return int(failed)

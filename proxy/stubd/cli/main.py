@@ -1,8 +1,9 @@
-"""The `stubd` command: finds the subcommand, and imports nothing heavy before it is needed."""
+"""The `stubd` command: parses the command line, and runs the subcommand that it names."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import signal
@@ -10,6 +11,22 @@ import sys
 from typing import NoReturn
 
 from stubd.base.version import __version__
+
+# Each is a module of this package with `add_arguments` and `run`, and its docstring is its --help.
+# Only the one that is named is imported, since some take a third of a second.
+_COMMANDS = {
+    "serve": "Serve a model repository over HTTP and gRPC.",
+    "new": "Write a working model, to edit into your own.",
+    "check": "Load every model with no port open, and report all that is wrong.",
+    "infer": "Send a request to a running server, and print what comes back.",
+    "health": "Show the state of every model instance.",
+    "crashes": "List the crashes, or explain one.",
+    "stack": "Show where each thread of a model's stubs is now.",
+    "replay": "Run a crash's batch again, in this terminal.",
+    "restart": "Replace a model's stubs, with no failed request.",
+    "shim": "Write models for Triton that forward to `stubd serve`.",
+    "completion": "Print the script that completes stubd's commands and flags.",
+}
 
 
 def main() -> NoReturn:
@@ -23,20 +40,7 @@ def main() -> NoReturn:
     reset_for_command()
 
     from stubd.base.errors import ServingError
-    from stubd.cli import (
-        check,
-        completion,
-        crashes,
-        health,
-        infer,
-        new,
-        replay,
-        restart,
-        serve,
-        shim,
-        stack,
-    )
-    from stubd.cli.common import complain, silence
+    from stubd.cli.common import complain
     from stubd.cli.serve_flags import unknown_flag_message
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -49,34 +53,36 @@ def main() -> NoReturn:
     )
     parser.add_argument("--version", action="version", version=f"stubd {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    modules = serve, new, check, infer, health, crashes, stack, replay, restart, shim, completion
-    for module in modules:
-        summary = (module.__doc__ or "").partition("\n")[0]
+    is_completing = "_ARGCOMPLETE" in os.environ
+    words = os.environ.get("COMP_LINE", "").split() if is_completing else sys.argv
+    for name, summary in _COMMANDS.items():
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name,
             help=summary,
-            description=module.__doc__,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if name in words:
+            module = importlib.import_module(f"stubd.cli.{name}")
+            module.add_arguments(command)
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+    if is_completing:
+        importlib.import_module("stubd.cli.completion").answer_shell(parser, commands.choices)
 
-    if "_ARGCOMPLETE" in os.environ:
-        completion.answer_shell(parser, commands.choices)
-    arguments, strangers = parser.parse_known_args()
+    arguments, unknown = parser.parse_known_args()
     if arguments.command is None:
         parser.print_help(sys.stderr)
         sys.exit(2)
-    while arguments.command == "infer" and strangers and not strangers[0].startswith("-"):
-        arguments.inputs = [*arguments.inputs, strangers.pop(0)]  # those that follow a flag
+    while arguments.command == "infer" and unknown and not unknown[0].startswith("-"):
+        arguments.inputs = [*arguments.inputs, unknown.pop(0)]  # those that follow a flag
     try:
-        if strangers and (strangers[0].startswith("-") or arguments.command in ("serve", "check")):
+        if unknown and (unknown[0].startswith("-") or arguments.command in ("serve", "check")):
             command = commands.choices[arguments.command]
-            raise ServingError(unknown_flag_message(command, strangers[0]))
-        if strangers:
+            raise ServingError(unknown_flag_message(command, unknown[0]))
+        if unknown:
             advice = f"See stubd {arguments.command} --help."
-            raise ServingError(f"unexpected argument '{strangers[0]}'. {advice}")
+            raise ServingError(f"unexpected argument '{unknown[0]}'. {advice}")
         sys.exit(arguments.run(arguments))
     except ServingError as error:
         complain(arguments.command, error.message)
@@ -84,5 +90,5 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`
-        silence(1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails too
         sys.exit(128 + signal.SIGPIPE)

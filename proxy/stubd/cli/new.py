@@ -11,6 +11,7 @@ import argparse
 import os
 import re
 import shlex
+import tempfile
 from pathlib import Path
 
 from stubd.base.errors import ServingError
@@ -110,9 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write(folder: Path, config: str, code: str) -> None:
-    """Whole or not at all, since a server may be watching. Hidden folders are not models."""
-    import tempfile
-
+    """Writes the model in a hidden folder and renames it, so --watch never sees half of it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".new-", dir=folder.parent) as scratch:
         draft = Path(scratch, folder.name)

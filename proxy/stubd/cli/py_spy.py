@@ -1,4 +1,4 @@
-"""The stacks of a live process, read from outside by py-spy. The process notices nothing."""
+"""Reads the Python stacks of a live process with py-spy, which does not pause it."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ example:
 from __future__ import annotations
 
 import argparse
+import asyncio
 import os
 import re
 import signal
@@ -22,15 +23,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from stubd.base.errors import ServingError
+from stubd.base.log import configure_log
 from stubd.cli.common import add_pid, complain
-
-if TYPE_CHECKING:
-    from stubd.cli.replaying import Outcome
-    from stubd.cli.screen import Screen
-    from stubd.crashes.saved_batches import Batch
+from stubd.cli.crash_history import all_records, fetch_batch, find_record
+from stubd.cli.replaying import Outcome, Replay, settings_for, use_repository
+from stubd.cli.report import request_name, show_death, show_stacks, tensors_in_words
+from stubd.cli.screen import Screen, counted, text
+from stubd.crashes.saved_batches import Batch, decode
 
 _INCONCLUSIVE = 3
 
@@ -47,37 +48,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import asyncio
-
-    from stubd.base.log import configure_log
-    from stubd.cli.screen import Screen
-
     batch = _find_batch(arguments.crash, arguments.pid)
 
-    from stubd.cli.replaying import Replay, move, settings_for
-
     if arguments.model_repository:
-        move(batch, arguments.model_repository)
+        use_repository(batch, arguments.model_repository)
     settings = settings_for(batch, debug=arguments.pdb)
     configure_log(settings)
-    screen = Screen()
 
     async def replay() -> Outcome:
-        return await Replay(batch, settings, debug=arguments.pdb).run(
-            partial(_announce, screen, batch)
-        )
+        return await Replay(batch, settings, debug=arguments.pdb).run(partial(_announce, batch))
 
     with _terminal_restored():
         outcome = asyncio.run(replay())
+    screen = Screen()
     status = _conclude(screen, batch, outcome)
     screen.show()
     return status
 
 
 def _find_batch(word: str, pid: int | None) -> Batch:
-    from stubd.cli.crash_history import all_records, fetch_batch, find_record
-    from stubd.crashes.saved_batches import decode
-
     if re.fullmatch(r"last|[0-9a-f]+", word) and not os.path.isfile(word):
         return fetch_batch(find_record(word, all_records(pid, partial(complain, "replay")), pid))
     try:
@@ -98,8 +87,8 @@ def _terminal_restored() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSANOW, modes)
 
 
-def _announce(screen: Screen, batch: Batch, pid: int) -> None:
-    from stubd.cli.screen import counted, text
+def _announce(batch: Batch, pid: int) -> None:
+    screen = Screen()
 
     crash, requests = batch.crash, batch.requests
     work = counted(len(requests), "request") if requests else "no request, only the start and stop"
@@ -116,9 +105,6 @@ def _announce(screen: Screen, batch: Batch, pid: int) -> None:
 
 
 def _conclude(screen: Screen, batch: Batch, outcome: Outcome) -> int:
-    from stubd.cli.report import request_name, show_death, show_stacks, tensors_in_words
-    from stubd.cli.screen import counted, text
-
     screen.line()
     if crash := outcome.crash:
         show_death(screen, crash)

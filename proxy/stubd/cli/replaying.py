@@ -74,7 +74,9 @@ class Outcome:
     interrupted: bool = False  # by Ctrl-C, or by leaving the debugger
 
 
-class _OnDemand(Repository):
+class _OnDemandRepository(Repository):
+    """Loads a model when the replayed model first calls it."""
+
     def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
         super().__init__(supervisor, add_layers)
         self._attempts: dict[str, asyncio.Task[None]] = {}
@@ -103,7 +105,7 @@ class _OnDemand(Repository):
             self._failures[name] = error.message
 
 
-class _Environments(Environments):
+class _ReplayEnvironments(Environments):
     """Gives the replay's backend the environment of the code that it stands in for."""
 
     def __init__(self, settings: Settings, real_code: Path, address: str) -> None:
@@ -120,7 +122,7 @@ class _Environments(Environments):
         return environment
 
 
-def move(batch: Batch, repository: Path) -> None:
+def use_repository(batch: Batch, repository: Path) -> None:
     """Points a batch at another copy of its model."""
     crash, setup = batch.crash, batch.setup
     old, new = Path(crash["folder"]), repository.absolute() / crash["model"]
@@ -156,7 +158,7 @@ def requests_of(batch: Batch) -> list[ReplayedRequest]:
 
 
 class Replay:
-    """Make it inside a running event loop."""
+    """One run of a saved batch. Create it inside a running event loop."""
 
     def __init__(self, batch: Batch, settings: Settings, *, debug: bool) -> None:
         crash, setup = batch.crash, batch.setup
@@ -169,7 +171,7 @@ class Replay:
         with suppress(OSError):
             os.chdir(setup["directory"])  # the model may open files by relative paths
         self._outcome = Outcome(requests_of(batch))
-        self._core = Core(settings, _OnDemand)
+        self._core = Core(settings, _OnDemandRepository)
         supervisor = self._core.supervisor
         self._config = _config_of(batch, supervisor, debug=debug)
         self._code = find_code(self._config, version_folder, settings)
@@ -182,10 +184,8 @@ class Replay:
         }
         name, version = crash["model"], int(crash["version"])
         self._model = StubModel(name, version, folder, "", version_folder, _BACKEND, supervisor)
-        self._log_crash, supervisor.crashes.listeners = (
-            supervisor.crashes.listeners,
-            [self._on_crash],
-        )
+        self._usual_listeners = supervisor.crashes.listeners
+        supervisor.crashes.listeners = [self._on_crash]
 
     async def run(self, announce: Callable[[int], object]) -> Outcome:
         """`announce` gets the stub's pid before any of the model's code runs."""
@@ -194,7 +194,7 @@ class Replay:
             listener.bind(address := os.path.join(folder, "replay"))
             listener.listen()
             listener.setblocking(False)
-            supervisor.environments = _Environments(supervisor.settings, self._code, address)
+            supervisor.environments = _ReplayEnvironments(supervisor.settings, self._code, address)
             lending = spawn(self._lend_terminal(listener, announce))
             work = loop.create_task(self._execute())
             loop.add_signal_handler(signal.SIGINT, self._interrupt, work)
@@ -224,7 +224,7 @@ class Replay:
     async def _lend_terminal(
         self, listener: socket.socket, announce: Callable[[int], object]
     ) -> None:
-        """The other end is stubd_stub/replay.py."""
+        """Passes this terminal and the replay's orders to the stub, in stubd_stub/replay.py."""
         loop = asyncio.get_running_loop()
         is_announced = False
         while True:  # a model that prepares the process for NumPy is imported by a second stub
@@ -258,7 +258,7 @@ class Replay:
             self._outcome.crash = record = record_of(crash)
             add_source_lines(record["threads"])
         else:
-            for listener in self._log_crash:
+            for listener in self._usual_listeners:
                 listener(crash)
 
 

@@ -1,4 +1,4 @@
-"""A crash, and the stacks of threads, as a person reads them."""
+"""Lays out crash reports and thread stacks for a person to read."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def fatal_frame(record: Record) -> Frame | None:
 
 
 def place(frame: Frame, model_folder: str) -> str:
-    """A model's own files are named from its repository."""
+    """A frame's FILE:LINE. The path of a model's own file starts at the model's name."""
     file = frame["file"]
     if is_model_code(frame, model_folder):
         file = os.path.relpath(file, os.path.dirname(model_folder))

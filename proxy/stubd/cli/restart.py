@@ -14,6 +14,8 @@ from __future__ import annotations
 import argparse
 
 from stubd.cli.common import add_pid, complain
+from stubd.cli.screen import Screen, text
+from stubd.status.servers import server_with_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.cli.screen import Screen, text
-    from stubd.status.servers import server_with_model
-
     name = arguments.model
     server = server_with_model(name, arguments.pid)
 

@@ -1,4 +1,4 @@
-"""Text for a terminal of any width, or for a pipe. Whatever a client or model wrote stays text."""
+"""Lays out text for a terminal of any width, or for a pipe. Control characters are escaped."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _UNITS = (86400, "d"), (3600, "h"), (60, "m")
 
 
 def text(words: object, style: str = "") -> Text:
-    """One line, whatever the words hold."""
+    """The words as one styled line, with newlines and control characters escaped."""
     return Text(printable(str(words)).replace("\n", "\\n").expandtabs(4), style)
 
 
@@ -42,7 +42,7 @@ def counted(count: int, noun: str) -> str:
 
 
 class Screen:
-    """Gathers lines, which are wrapped for a terminal and never for a pipe."""
+    """Gathers lines of output, which are wrapped for a terminal and never for a pipe."""
 
     def __init__(self) -> None:
         width = None if sys.stdout.isatty() else _UNLIMITED_WIDTH
@@ -60,7 +60,7 @@ class Screen:
             self.lines.append(Text(" " * (indent + hang * bool(number))) + piece)
 
     def verbatim(self, words: Text | str) -> None:
-        """Left for the terminal to fold, so that it can be copied."""
+        """Adds a line that is never wrapped here, so that it can be copied whole."""
         self.lines.append(text(words) if isinstance(words, str) else words)
 
     def heading(self, words: str) -> None:
@@ -70,7 +70,7 @@ class Screen:
     def table(
         self, headings: Sequence[str], rows: Iterable[Sequence[Text | str]], leading: int
     ) -> None:
-        """If it is too wide, each row is its `leading` cells with the others labelled below."""
+        """Adds a table. If it is too wide, cells after the `leading` ones go below their row."""
         cells = [[text(each) if isinstance(each, str) else each for each in row] for row in rows]
         grid = [[text(heading, "bold") for heading in headings], *cells]
         widths = [max(cell.cell_len for cell in column) for column in zip(*grid, strict=True)]
@@ -93,7 +93,7 @@ class Screen:
         sys.stdout.flush()
 
     def render(self) -> str:
-        """Without touching stdout, which `Console.capture` does."""
+        """Takes the lines as a string. `Console.capture` would do that, but touches stdout."""
         page = io.StringIO()
         console = Console(file=page, force_terminal=self.console.is_terminal, highlight=False)
         console.print(self.take(), soft_wrap=True)

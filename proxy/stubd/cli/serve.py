@@ -11,11 +11,13 @@ example:
 from __future__ import annotations
 
 import argparse
+import asyncio
 import gc
 import os
 import signal
 
 from stubd.base.errors import ServingError
+from stubd.base.log import configure_log, log
 from stubd.base.settings import Settings
 from stubd.base.settings_checks import unguarded_apis
 from stubd.cli.serve_flags import add_serve_flags, settings_from
@@ -30,8 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     import uvloop
-
-    from stubd.base.log import configure_log, log
 
     settings, ignored = settings_from(arguments)
     if settings.debug and not os.isatty(0):
@@ -50,9 +50,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _serve(settings: Settings) -> int:
-    import asyncio
-
-    from stubd.base.log import log
     from stubd.cli.banner import print_banner
     from stubd.server.runtime import Runtime
 
@@ -84,7 +81,7 @@ async def _serve(settings: Settings) -> int:
             log.warning(f"--debug names '{name}', but there is no such model yet")
         _tune_collector()
         keep_freed_memory()
-        # Dead stubs, models and connections are cycles, too few ever to reach those thresholds.
+        # Dead stubs, models and connections are cycles, too few to set off a collection.
         while not (await asyncio.wait([stopping], timeout=_COLLECT_SECONDS))[0]:
             gc.collect()
         return 0
@@ -95,6 +92,6 @@ async def _serve(settings: Settings) -> int:
 
 
 def _tune_collector() -> None:
-    """Requests make no cycles, and what was imported never dies: neither is worth scanning."""
+    """Makes garbage collection rare: requests make no cycles, and imported objects never die."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)

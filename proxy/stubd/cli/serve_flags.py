@@ -100,7 +100,7 @@ _FLAGS = {
 }
 
 
-class _Record(argparse.Action):
+class _RecordFlag(argparse.Action):
     """Keeps each flag's name and text in order, so that `settings_from` does all the judging."""
 
     def __call__(
@@ -129,7 +129,7 @@ def add_serve_flags(parser: argparse.ArgumentParser, *, listed: bool = True) -> 
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if is_boolean else {}
         shown = text if listed else argparse.SUPPRESS
         (group if listed else parser).add_argument(
-            flag_for(name), action=_Record, dest="flags", metavar=metavar, help=shown, **bare
+            flag_for(name), action=_RecordFlag, dest="flags", metavar=metavar, help=shown, **bare
         )
 
     for flag in _FLAGS.values():
@@ -148,7 +148,7 @@ def settings_from(namespace: argparse.Namespace) -> tuple[Settings, list[str]]:
     given.sort(key=lambda pair: pair[0] not in _ALIASES)
     values: dict[str, Any] = {}
     notes = {}
-    inherited = _inherited({_ALIASES.get(name, (name,))[0] for name, _ in given})
+    inherited = _from_variables({_ALIASES.get(name, (name,))[0] for name, _ in given})
     for name, text in inherited + given:
         if name in _IGNORED:
             notes[name] = f"{flag_for(name)} is ignored: {_IGNORED[name]}"
@@ -159,7 +159,7 @@ def settings_from(namespace: argparse.Namespace) -> tuple[Settings, list[str]]:
         try:
             _FLAGS[setting].take(form.format(text), values)
         except ValueError as error:
-            # The text of these holds a secret, and errors end up in logs.
+            # These flags' values hold a secret, and errors end up in logs.
             shown = "" if "restricted" in name or name == "upstream_header" else f" '{text}'"
             source = variable_for(name) if (name, text) in inherited else flag_for(name)
             raise ServingError(f"invalid value{shown} for {source}: {error}") from None
@@ -185,8 +185,8 @@ def parse_texts(given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _inherited(overridden: set[str]) -> list[tuple[str, str]]:
-    """From the environment. A flag replaces its variable, even one that may be repeated."""
+def _from_variables(overridden: set[str]) -> list[tuple[str, str]]:
+    """The settings in STUBD_* variables. A flag replaces its variable, even if it may repeat."""
     return [
         (name, text)
         for name, flag in _FLAGS.items()

@@ -1,7 +1,7 @@
 """Show where each thread of a model's stubs is now.
 
-It reads them from outside, so it disturbs nothing and
-works on a stub that is stuck in native code.
+The stubs are read from outside, so nothing is disturbed,
+and a stub that is stuck in native code can be read too.
 
 example:
   stubd stack add_sub
@@ -14,6 +14,12 @@ from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, complain, print_json
+from stubd.cli.py_spy import live_threads
+from stubd.cli.report import show_threads
+from stubd.cli.screen import Screen, duration, text
+from stubd.crashes.stacks import by_interest
+from stubd.status.health import health_of
+from stubd.status.servers import server_with_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from stubd.cli.py_spy import live_threads
-    from stubd.crashes.stacks import by_interest
-
     stubs, read = _stubs(arguments.model, arguments.instance, arguments.pid), []
     for stub in stubs:
         try:
@@ -41,9 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _stubs(name: str, only: str | None, pid: int | None) -> list[dict[str, Any]]:
-    from stubd.status.health import health_of
-    from stubd.status.servers import server_with_model
-
     server = server_with_model(name, pid)
     if not server.shares_our_pids:
         raise ServingError(f"server {server.pid} is in another container. Run this command there.")
@@ -63,9 +63,6 @@ def _stubs(name: str, only: str | None, pid: int | None) -> list[dict[str, Any]]
 
 
 def _show(stubs: list[dict[str, Any]]) -> None:
-    from stubd.cli.report import show_threads
-    from stubd.cli.screen import Screen, duration, text
-
     screen = Screen()
     for stub in stubs:
         if screen.lines:

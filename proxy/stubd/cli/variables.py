@@ -15,7 +15,7 @@ def variable_for(setting: str) -> str:
 
 
 def values_of(setting: str, *, repeats: bool) -> list[str]:
-    """A flag that may be repeated takes several words, quoted as in a shell."""
+    """The values in a setting's variable. If the flag `repeats`, it is split as by a shell."""
     variable = variable_for(setting)
     text = os.environ.get(variable, "")
     # For a Service named stubd-http, Kubernetes sets STUBD_HTTP_PORT=tcp://10.0.0.1:8000.
@@ -28,7 +28,7 @@ def values_of(setting: str, *, repeats: bool) -> list[str]:
 
 
 def misspelt_variables(settings: Collection[str]) -> Iterator[str]:
-    """Only near misses, since Kubernetes and others make up STUBD_* names of their own."""
+    """Warns of near misses only, since Kubernetes makes up STUBD_* names of its own."""
     known = {variable_for(setting) for setting in settings}
     for variable in sorted(os.environ.keys() - known):
         if variable.startswith("STUBD_"):

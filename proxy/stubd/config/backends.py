@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -10,23 +11,12 @@ from stubd.base.errors import ServingError
 from stubd.base.packages import package_folder
 from stubd.base.schemas import ModelConfig, config_pb
 from stubd.base.settings import Settings
-from stubd.config.defaults import fill_defaults
+from stubd.config.defaults import BACKEND_BY_FILE, fill_defaults
 from stubd.config.layout import module_file, version_folders
 from stubd.config.reading import read_config
 from stubd_shm.codes import Code
 
 BUILT_IN = ("onnxruntime", "pytorch", "tensorflow")
-# The first that is present decides.
-_BACKEND_BY_FILE = {
-    "model.py": "python",
-    "model.plan": "tensorrt",
-    "model.savedmodel": "tensorflow",
-    "model.graphdef": "tensorflow",
-    "model.onnx": "onnxruntime",
-    "model.xml": "openvino",
-    "model.pt": "pytorch",
-    "model.pt2": "pytorch",
-}
 
 
 def _infer_backend(written: ModelConfig, folder: Path) -> None:
@@ -35,12 +25,12 @@ def _infer_backend(written: ModelConfig, folder: Path) -> None:
         return
     if written.default_model_filename:
         suffix = os.path.splitext(written.default_model_filename)[1]
-        written.backend = _BACKEND_BY_FILE.get(f"model{suffix}", "")
+        written.backend = BACKEND_BY_FILE.get(f"model{suffix}", "")
         return
     for place in list(version_folders(folder).values())[::-1] or [folder]:
         if module_file(place, "model.py"):  # the other files may be its weights
             return
-        for filename, backend in _BACKEND_BY_FILE.items():
+        for filename, backend in BACKEND_BY_FILE.items():
             if os.path.exists(place / filename):
                 written.backend, written.default_model_filename = backend, filename
                 return
@@ -48,8 +38,7 @@ def _infer_backend(written: ModelConfig, folder: Path) -> None:
 
 def effective_config(written: ModelConfig, folder: Path, gpu_count: int = 0) -> ModelConfig:
     """A copy of a config as it was written, with its backend and every default filled in."""
-    config = type(written)()
-    config.CopyFrom(written)
+    config = copy.deepcopy(written)
     _infer_backend(config, folder)
     fill_defaults(config, folder.name, gpu_count)
     return config
@@ -80,6 +69,7 @@ def find_code(config: ModelConfig, version_folder: Path, settings: Settings) -> 
             f"({', '.join(BUILT_IN)}), in --backend-directory or in an installed package. For one "
             "of Triton's native backends, run Triton too and name it with --upstream.",
             Code.UNSUPPORTED,
+            field=("backend",),
         )
     return code
 

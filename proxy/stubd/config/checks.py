@@ -1,18 +1,19 @@
-"""Whether a config can be served.
+"""Checks whether a model config can be served.
 
-Each group of checks is a generator of faults. The first fault is the error, and carries the others.
-A check may rely only on the schema's having passed.
+Each group of checks is a generator of faults. The first fault is raised, and carries the others.
+A check may assume that the schema's check has passed, but no other.
 """
 
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import FieldPath, ServingError
 from stubd.base.log import log
 from stubd.base.schemas import Message, ModelConfig
-from stubd.config.defaults import PLATFORMS, fill_defaults
-from stubd.config.faults import Fault, Faults, FieldPath, line_of
+from stubd.config.backends import effective_config
+from stubd.config.defaults import PLATFORMS
+from stubd.config.faults import Fault, Faults, line_of
 from stubd.config.known_fields import KNOWN_FIELDS
 from stubd.config.layout import version_folders
 from stubd.config.parameters import misspelt_parameters
@@ -21,7 +22,7 @@ from stubd.config.scheduler_checks import scheduler_faults
 from stubd.config.tensor_checks import leaves_folder, tensor_faults
 from stubd_shm.codes import Code
 
-_MOST_FAULTS = 50  # placing each reads the file again
+_MOST_FAULTS = 50  # finding each one's line reads the file again
 _MOST_FILES_READ = 200
 _PYTHON_RUNTIMES = ("", "libtriton_python.so")
 # Triton's Python backend never reads these, but its other backends act on them.
@@ -72,9 +73,8 @@ def _place(where: FieldPath, config: ModelConfig, folder: Path, config_name: str
     try:
         written = read_config(folder, config_name)
         if written is not None:
-            as_written = _value_at(written, where)
-            fill_defaults(written, folder.name)
-            if _value_at(config, where) in (as_written, _value_at(written, where)):
+            forms = written, effective_config(written, folder)
+            if _value_at(config, where) in (_value_at(form, where) for form in forms):
                 line = line_of(read_text(path), where)
                 return f"{path}:{line}" if line else str(path)
     except (ServingError, IndexError):

@@ -1,21 +1,27 @@
-"""What a config means where it says nothing."""
+"""Fills in the defaults of a model config, as Triton does."""
 
 from stubd.base.schemas import Message, ModelConfig, config_pb
 
 _Group = config_pb.ModelInstanceGroup
 _SEQUENCE_IDLE_US = 1_000_000
 
-# Backend, platform and file name: any one of them implies the others.
+# Backend, platform and file name: any one implies the others. The first row that fits decides.
 _FORMATS = (
     ("python", "", "model.py"),
-    ("onnxruntime", "onnxruntime_onnx", "model.onnx"),
-    ("pytorch", "pytorch_libtorch", "model.pt"),
+    ("tensorrt", "tensorrt_plan", "model.plan"),
     ("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
     ("tensorflow", "tensorflow_graphdef", "model.graphdef"),
-    ("tensorrt", "tensorrt_plan", "model.plan"),
+    ("onnxruntime", "onnxruntime_onnx", "model.onnx"),
     ("openvino", "", "model.xml"),
+    ("pytorch", "pytorch_libtorch", "model.pt"),
+    ("pytorch", "pytorch_libtorch", "model.pt2"),
 )
+BACKEND_BY_FILE = {filename: backend for backend, _, filename in _FORMATS}
 PLATFORMS = {"ensemble", *(platform for _, platform, _ in _FORMATS if platform)}
+
+
+def is_ensemble(config: ModelConfig) -> bool:
+    return bool(config.HasField("ensemble_scheduling") or config.platform == "ensemble")
 
 
 def fill_defaults(config: ModelConfig, name: str, gpu_count: int = 0) -> None:
@@ -24,7 +30,7 @@ def fill_defaults(config: ModelConfig, name: str, gpu_count: int = 0) -> None:
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
 
-    if config.HasField("ensemble_scheduling") or config.platform == "ensemble":
+    if is_ensemble(config):
         config.platform = config.platform or "ensemble"
         return
 

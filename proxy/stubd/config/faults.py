@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from stubd.base.errors import FieldPath
 from stubd.config.reading import STRING_OR_COMMENT
 from stubd_shm.codes import Code
-
-# Field names, each but the last followed by an index where the field repeats: ("input", 1, "dims").
-FieldPath = tuple[str | int, ...]
 
 _TOKEN = re.compile(rf"{STRING_OR_COMMENT.pattern}|[\w.+-]+|\S")
 
@@ -27,7 +25,7 @@ Faults = Iterator[Fault]
 
 @dataclass
 class _Block:
-    """A pair of braces."""
+    """The part of a config's text between a pair of braces."""
 
     path: FieldPath
     last_field: str = ""

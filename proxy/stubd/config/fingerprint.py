@@ -1,4 +1,4 @@
-"""Whether a model's files have changed."""
+"""Takes a fingerprint of a model's folder, to tell later whether its files have changed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from stubd.base.faults import as_serving_error
 
 # Cached bytecode, hidden files, and what editors leave while they save (4913 is Vim's write test).
-_DROPPINGS = re.compile(r"\..*|__pycache__|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
+_IGNORED = re.compile(r"\..*|__pycache__|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
 _CONFIGS = re.compile(r"config\.pbtxt|configs(/[^/]*\.pbtxt)?")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
@@ -26,11 +26,11 @@ def fingerprint(folder: Path) -> Fingerprint:
             folders.clear()  # a loop of links, or tens of thousands of installed files
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not _DROPPINGS.fullmatch(name))
+        folders[:] = sorted(name for name in folders if not _IGNORED.fullmatch(name))
         inside = os.path.relpath(parent, folder)
         found[inside] = (0, 0, 0)  # an empty version folder counts
         for name in files:
-            if not _DROPPINGS.fullmatch(name) and not _is_cached_bytecode(name, files):
+            if not _IGNORED.fullmatch(name) and not _is_cached_bytecode(name, files):
                 try:
                     status = os.stat(os.path.join(parent, name))
                 except OSError:

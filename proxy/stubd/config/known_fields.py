@@ -1,4 +1,4 @@
-"""The fields of ModelConfig whose effect on results has been looked into.
+"""The fields of ModelConfig that stubd implements, refuses, or knows to be safe to ignore.
 
 The schema comes from whichever tritonclient is installed. A field that a later one adds would
 otherwise parse, and then be ignored.

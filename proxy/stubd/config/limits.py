@@ -12,7 +12,7 @@ from stubd.base.settings import Settings
 
 @dataclass(frozen=True)
 class Limits:
-    """0 turns a limit off."""
+    """The limits on one model's stubs. 0 turns a limit off."""
 
     execute_seconds: float
     initialize_seconds: float
@@ -36,7 +36,8 @@ class Limits:
             if not 0 <= value < math.inf:
                 raise ServingError(
                     f"parameter {key} of model '{config.name}' must be a "
-                    f"{'whole ' if whole else ''}number, 0 or more, not {text!r}"
+                    f"{'whole ' if whole else ''}number, 0 or more, not {text!r}",
+                    field=("parameters", key),
                 )
             return value
 
@@ -60,12 +61,14 @@ def _isolates_errors(config: ModelConfig) -> bool:
     if "ISOLATE_ERRORS" not in config.parameters:
         return False
     subject = f"parameter ISOLATE_ERRORS of model '{config.name}'"
+    field = "parameters", "ISOLATE_ERRORS"
     text: str = config.parameters["ISOLATE_ERRORS"].string_value
     if text.lower() not in ("true", "false"):
-        raise ServingError(f"{subject} must be true or false, not {text!r}")
+        raise ServingError(f"{subject} must be true or false, not {text!r}", field=field)
     if text.lower() == "true" and config.HasField("sequence_batching"):
         raise ServingError(
             f"{subject} cannot go with sequence_batching: a request that ran twice would change "
-            "its sequence's state twice. Catch the exception in execute() instead."
+            "its sequence's state twice. Catch the exception in execute() instead.",
+            field=field,
         )
     return text.lower() == "true"

@@ -1,4 +1,4 @@
-"""What a load request may bring with it: a config, and the model's files."""
+"""Checks and stores what a load request may bring: a config, and the model's files."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Override:
 
 
 class Upload:
-    """Uploaded files, in an owner-only folder that goes when this object does."""
+    """Uploaded files, in an owner-only folder that is removed along with this object."""
 
     def __init__(self, name: str, override: Override, settings: Settings) -> None:
         _require_uploads(settings, "Uploading model files")
@@ -58,7 +58,7 @@ def check_model_name(name: str) -> None:
 def check_interpreter(
     override: ModelConfig, on_disk: ModelConfig | None, settings: Settings
 ) -> None:
-    """Naming another interpreter would run any program on the host."""
+    """Refuses an override that changes EXECUTION_ENV_PATH, which could run any program."""
     key = "EXECUTION_ENV_PATH"
     if key in override.parameters and (
         on_disk is None or override.parameters[key] != on_disk.parameters.get(key)

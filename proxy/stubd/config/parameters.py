@@ -28,7 +28,7 @@ _LEAST_LIKENESS = 0.85  # MAX_REQUEST has 0.96 with MAX_REQUESTS, and MAX_RESULT
 
 
 def misspelt_parameters(config: ModelConfig, code: Iterable[Path]) -> Iterator[str]:
-    """A warning for each. A key that appears in one of the files `code` is the model's own."""
+    """Yields a warning for each likely misspelling, unless a file in `code` names that key."""
     if config.backend not in _BY_BACKEND:  # its code is elsewhere, or it is an ensemble
         return
     known = f"{_OF_EVERY_MODEL} {_BY_BACKEND[config.backend]}".split()

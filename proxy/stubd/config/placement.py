@@ -40,7 +40,7 @@ def place_instances(config: ModelConfig, gpu_count: int, cpu_fallback: bool) -> 
 
 
 def count_gpus() -> int:
-    """The GPUs that a stub will see, so after CUDA_VISIBLE_DEVICES.
+    """Counts the GPUs that a stub will see, which CUDA_VISIBLE_DEVICES may limit.
 
     Only the driver knows: WSL2, for one, has no /dev/nvidia0. Another process asks it, because the
     children that a process forks after `cuInit` cannot use CUDA.

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from stubd.base.errors import FieldPath
 from stubd.base.schemas import Message, ModelConfig, config_pb
-from stubd.config.faults import Fault, Faults, FieldPath
+from stubd.config.defaults import is_ensemble
+from stubd.config.faults import Fault, Faults
 from stubd.config.tensor_checks import byte_size, file_faults
 from stubd_shm import datatypes
 
@@ -18,7 +20,7 @@ def scheduler_faults(config: ModelConfig, folder: Path) -> Faults:
         yield from _dynamic_faults(config)
     if config.HasField("sequence_batching"):
         yield from _sequence_faults(config, folder)
-    if config.HasField("ensemble_scheduling") or config.platform == "ensemble":
+    if is_ensemble(config):
         yield from _ensemble_faults(config)
 
 

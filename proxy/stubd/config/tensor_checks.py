@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from stubd.base.errors import FieldPath
 from stubd.base.schemas import Message, ModelConfig, config_pb
-from stubd.config.faults import Fault, Faults, FieldPath
+from stubd.config.faults import Fault, Faults
 from stubd.config.reading import suggestion
 from stubd_shm import datatypes
 

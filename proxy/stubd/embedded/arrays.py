@@ -1,4 +1,4 @@
-"""The caller's values as tensors, and tensors as arrays."""
+"""Turns the inputs of a `stubd.Server` call into tensors, and its outputs into arrays."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from stubd_shm.datatypes import BF16, BY_NUMPY
 from stubd_shm.strings import unpack_strings
 
 _TEXT_KINDS = "OSTU"
-_LENT_BYTES = 256 << 10  # below this, a second copy costs less than waiting for the server's thread
+_BORROWED_BYTES = 256 << 10  # up to here, a second copy is cheaper than a wait for the server
 
 
 class Result(dict[str, Array]):
@@ -29,7 +29,7 @@ class Result(dict[str, Array]):
     version: int  # of the model that answered
 
 
-class Plain(NamedTuple):
+class PlainValues(NamedTuple):
     """A copy of Python values, whose datatype the model's signature will decide."""
 
     name: str
@@ -37,7 +37,7 @@ class Plain(NamedTuple):
     is_shaped: bool  # it came as an array, so its shape is meant
 
 
-class Lent(NamedTuple):
+class BorrowedArray(NamedTuple):
     """The caller's own array. The caller waits until the server's thread has copied it."""
 
     name: str
@@ -46,22 +46,22 @@ class Lent(NamedTuple):
 
 
 def check_text(text: object) -> None:
-    """What cannot be packed would fail later, in a message that other calls share."""
+    """Refuses what is not UTF-8 text, which would later fail a message that other calls share."""
     if not isinstance(text, str):
         raise TypeError(f"a name or an id must be a str, not {text!r}")
     text.encode()
 
 
-def take_input(name: str, value: Any) -> Tensor | Plain | Lent:
-    """On the caller's thread, which may be interrupted anywhere and so leaves the heap alone."""
+def take_input(name: str, value: Any) -> Tensor | PlainValues | BorrowedArray:
+    """Copies or borrows an input. Ctrl-C may interrupt this, so it must not touch the heap."""
     check_text(name)
     if type(value) is not np.ndarray:
         if isinstance(value, np.generic) or not hasattr(value, "__array__"):
-            return Plain(name, as_objects(f"input '{name}'", value), is_shaped=False)
+            return PlainValues(name, as_objects(f"input '{name}'", value), is_shaped=False)
         value = np.asarray(value)
     dtype = value.dtype
     if dtype.kind in _TEXT_KINDS:
-        return Plain(name, value.astype(object), is_shaped=True)
+        return PlainValues(name, value.astype(object), is_shaped=True)
     datatype = BY_NUMPY.get(dtype)
     if datatype is None:
         if not dtype.isnative:
@@ -69,21 +69,21 @@ def take_input(name: str, value: Any) -> Tensor | Plain | Lent:
         if dtype.name != "bfloat16":  # from ml_dtypes
             raise ServingError(f"input '{name}' has dtype {dtype}, which no model can take")
         datatype = BF16
-    if value.nbytes <= _LENT_BYTES:
+    if value.nbytes <= _BORROWED_BYTES:
         return name, datatype.name, value.shape, value.tobytes()
-    return Lent(name, datatype.name, value)
+    return BorrowedArray(name, datatype.name, value)
 
 
-def into_heap(lent: Lent, allocator: Allocator) -> Steps[Tensor]:
-    """The one copy of a large input goes straight to where the stub will read it."""
-    name, datatype, array = lent
+def into_heap(borrowed: BorrowedArray, allocator: Allocator) -> Steps[Tensor]:
+    """Copies a large input straight into shared memory, where the stub will read it."""
+    name, datatype, array = borrowed
     data = allocator.allocate(array.nbytes).data
     yield from _copy(np.ndarray(array.shape, array.dtype, data), array)
     return name, datatype, array.shape, data
 
 
 def out_of_heap(outputs: Sequence[Tensor]) -> Steps[list[Tensor]]:
-    """A view would not do: outputs may share a block, and a forked child would see it reused."""
+    """Copies outputs out of shared memory. A forked child would see a view's block reused."""
     copies: list[Tensor] = []
     for name, datatype, shape, data in outputs:
         if type(data) is not bytes:
@@ -96,7 +96,7 @@ def out_of_heap(outputs: Sequence[Tensor]) -> Steps[list[Tensor]]:
 
 def _copy(target: Array, source: Array) -> Steps[None]:
     if source.nbytes <= COPY_STEP_BYTES:
-        if source.nbytes > _LENT_BYTES:
+        if source.nbytes > _BORROWED_BYTES:
             yield source.nbytes // COPIED_BYTES_PER_COST
         np.copyto(target, source)
     elif half := len(source) // 2:
@@ -106,7 +106,7 @@ def _copy(target: Array, source: Array) -> Steps[None]:
         yield from _copy(target[0], source[0])
 
 
-def as_declared(plain: Plain, spec: TensorSpec | None) -> Tensor:
+def as_declared(plain: PlainValues, spec: TensorSpec | None) -> Tensor:
     name, array, is_shaped = plain
     values, shape = array.ravel().tolist(), array.shape
     types = set(map(type, values))
@@ -117,7 +117,7 @@ def as_declared(plain: Plain, spec: TensorSpec | None) -> Tensor:
 
 
 def as_result(outputs: Sequence[Tensor]) -> Result:
-    """Data that is writable must be the caller's own, as it is after `out_of_heap`."""
+    """The outputs as arrays. Writable data is not copied, so it must be the caller's own."""
     result = Result()
     for name, datatype, shape, data in outputs:
         if datatype == "BYTES":

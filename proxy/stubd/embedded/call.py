@@ -1,8 +1,8 @@
-"""A call from the program that holds the server.
+"""One call to `stubd.Server`, passed between the caller's thread and the server's.
 
 Ctrl-C may stop the caller's thread between any two bytecodes, even in a finalizer. So that thread
-never takes a lock, changes the server's state or holds a block of the heap. It has only a `Call`.
-The request that stands for the call lives and dies on the server's thread.
+never takes a lock, changes the server's state or holds a block of the heap. It has only the
+`EmbeddedCall`. The request that stands for the call lives and dies on the server's thread.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from typing import Any, TypedDict, cast
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.embedded.arrays import (
-    Lent,
-    Plain,
+    BorrowedArray,
+    PlainValues,
     Result,
     as_declared,
     as_result,
@@ -40,7 +40,7 @@ from stubd_shm.codes import Code
 Inputs = Mapping[str, Any]
 
 
-class Options(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
     version: int | str
     outputs: Sequence[str]
     parameters: Mapping[str, bool | int | float | str]
@@ -56,7 +56,7 @@ _NEEDS_STREAM = "model '{name}' is decoupled, so it may give any number of respo
 _SENT_AS_PARAMETERS = ("priority", "sequence_id", "sequence_start", "sequence_end")
 
 
-class Call:
+class EmbeddedCall:
     __slots__ = (
         "_copied",
         "_host",
@@ -76,7 +76,7 @@ class Call:
     )
 
     def __init__(
-        self, host: Host, name: str, inputs: Inputs, options: Options, is_stream: bool = False
+        self, host: Host, name: str, inputs: Inputs, options: CallOptions, is_stream: bool = False
     ) -> None:
         self.responses: SimpleQueue[Response] = SimpleQueue()
         self._host, self.name, self.is_stream = host, name, is_stream
@@ -97,11 +97,11 @@ class Call:
     # On the caller's thread.
 
     def send(self) -> None:
-        """For a caller that waits for the answer, and so cannot change its arrays meanwhile."""
+        """Posts the call. The caller must not change its arrays until the answer has come."""
         self._host.post(_begin, self._host, self)
 
     def send_and_wait_for_copies(self) -> None:
-        if Lent in map(type, self.given):
+        if BorrowedArray in map(type, self.given):
             self._copied = SimpleQueue()
         self.send()
         if self._copied is not None:
@@ -129,9 +129,11 @@ class Call:
         result.version = self.version_found
         return result
 
-    def _take_options(self, options: Options) -> None:
-        for key in options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unknown option '{key}'; there are {list(Options.__annotations__)}")
+    def _take_options(self, options: CallOptions) -> None:
+        for key in options.keys() - CallOptions.__annotations__.keys():
+            raise TypeError(
+                f"unknown option '{key}'; there are {list(CallOptions.__annotations__)}"
+            )
         self.version = str(options.get("version", ""))
         self.id = options.get("request_id", "")
         self.seconds = seconds = options.get("timeout")
@@ -163,7 +165,7 @@ class Call:
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
 
-def _begin(host: Host, call: Call) -> None:
+def _begin(host: Host, call: EmbeddedCall) -> None:
     try:
         _CallRequest(host, call).begin()
     except Exception as error:
@@ -171,7 +173,7 @@ def _begin(host: Host, call: Call) -> None:
         call.put(Response(None, copy.copy(as_serving_error(error))))
 
 
-def _cancel(host: Host, call: Call) -> None:
+def _cancel(host: Host, call: EmbeddedCall) -> None:
     if (request := host.requests.get(call)) is not None:
         request.cancel()
 
@@ -187,7 +189,7 @@ class _CallRequest(ClientRequest):
         "refusal_of_streams",
     )
 
-    def __init__(self, host: Host, call: Call) -> None:
+    def __init__(self, host: Host, call: EmbeddedCall) -> None:
         ClientRequest.__init__(self, host.frontend, call.name, call.version)
         self.refusal_of_streams = "" if call.is_stream else _NEEDS_STREAM
         self._host, self._call = host, call
@@ -212,7 +214,7 @@ class _CallRequest(ClientRequest):
         self.frontend.slicer.run(self._send(), self.fail, lambda: not self.ended)
 
     def backlog(self) -> int:
-        """Each thread counts for itself, so this needs no lock."""
+        """A stream's unread bytes. Each thread writes only its own count, so no lock is needed."""
         return self._bytes_delivered - self._call.bytes_read if self._call.is_stream else 0
 
     def deliver(self, response: Response) -> None:
@@ -236,12 +238,12 @@ class _CallRequest(ClientRequest):
             if outbox is None or not outbox.size:
                 return call.put(response)
         self._outbox = outbox = outbox or JobQueue(self.frontend.slicer)
-        return outbox.add(self._copy_out(response), response.size, self._give_up, lambda: True)
+        return outbox.add(self._copy_out(response), response.size, self._copy_failed, lambda: True)
 
     def _send(self) -> Steps[None]:
         try:
             for index, each in enumerate(self._given):
-                if isinstance(each, Lent):
+                if isinstance(each, BorrowedArray):
                     allocator = self.frontend.memory.allocator
                     self._given[index] = yield from into_heap(each, allocator)
         finally:
@@ -251,7 +253,7 @@ class _CallRequest(ClientRequest):
         specs, given, self._given = model.signature.inputs, self._given, []
         self.inputs = [
             as_declared(each, specs.get(each.name))
-            if isinstance(each, Plain)
+            if isinstance(each, PlainValues)
             else cast("Tensor", each)
             for each in given
         ]
@@ -263,7 +265,7 @@ class _CallRequest(ClientRequest):
             response = Response(outputs, None, response.parameters, response.final)
         self._call.put(response)
 
-    def _give_up(self, error: ServingError) -> None:
+    def _copy_failed(self, error: ServingError) -> None:
         """A response could not be copied. The call ends with this error in its place."""
         if self.ended:
             self._call.put(Response(None, copy.copy(error)))

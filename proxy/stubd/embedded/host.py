@@ -1,6 +1,6 @@
 """The thread on which an embedded server lives, and the only ways into it from other threads.
 
-Those ways take no lock: Ctrl-C could leave one held. That rules out `threading.Event` and
+No way in takes a lock: Ctrl-C could leave one held. That rules out `threading.Event` and
 `concurrent.futures.Future` too, so a caller waits on a `SimpleQueue`, which is written in C.
 """
 
@@ -37,7 +37,7 @@ class Host:
     frontend: Frontend
 
     def __init__(self, settings: Settings) -> None:
-        """Returns once the models have loaded."""
+        """Starts the server's thread, and returns once the models have loaded."""
         reset_for_server()
         # What is under way. Only the loop's thread touches these.
         self.requests: dict[object, Request] = {}  # by call
@@ -55,7 +55,7 @@ class Host:
         try:
             # A daemon, since `atexit` runs only after every other thread has ended.
             threading.Thread(
-                target=self._live, args=(settings, started), name="stubd", daemon=True
+                target=self._run_thread, args=(settings, started), name="stubd", daemon=True
             ).start()
         except RuntimeError:
             _running.discard(self)
@@ -69,7 +69,7 @@ class Host:
             raise
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Has the loop call a function."""
+        """Has the server's thread call a function. Raises if the server has closed."""
         self._check_open()
         try:
             self.loop.call_soon_threadsafe(function, *arguments)
@@ -115,7 +115,7 @@ class Host:
             raise
 
     def disown(self) -> None:
-        """In a forked child, which has the server's memory but not its thread."""
+        """Refuses all calls in a forked child, which has the server's memory but not its thread."""
         self._refusal = "the server belongs to the parent process; start another after the fork"
         self._has_ended = True
 
@@ -123,7 +123,7 @@ class Host:
         if self._refusal:
             raise ServingError(self._refusal, Code.UNAVAILABLE)
 
-    def _live(self, settings: Settings, started: _Outcome) -> None:
+    def _run_thread(self, settings: Settings, started: _Outcome) -> None:
         loop = self.loop
         try:
             loop.run_until_complete(self._serve(settings, started))
@@ -156,7 +156,7 @@ class Host:
                 await stopping
         finally:
             starting.cancel()
-            await self._shut_gate()
+            await self._refuse_calls()
             await slicer.drain()  # inputs that are being copied
             # Nobody may be reading these, and then they would never drain.
             for stream in list(self.streams):
@@ -164,13 +164,13 @@ class Host:
             await runtime.stop()
             await slicer.drain()  # and outputs
 
-    async def _shut_gate(self) -> None:
+    async def _refuse_calls(self) -> None:
         self._refusal = _CLOSED
         for _ in range(2):  # what was posted runs, and then the tasks that it made begin
             await asyncio.sleep(0)
 
     async def _end_tasks(self) -> None:
-        await self._shut_gate()
+        await self._refuse_calls()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
             task.cancel()

@@ -1,4 +1,4 @@
-"""The keywords of `stubd.Server` as settings."""
+"""Checks the keywords of `stubd.Server`, and turns them into settings."""
 
 from __future__ import annotations
 
@@ -74,5 +74,5 @@ def _check_type(name: str, value: Any, wanted: Any) -> None:
 
 
 def _path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, since the program may change its directory later."""
+    """Makes a path absolute, since the program may change its directory later."""
     return Path(path).expanduser().absolute()

@@ -1,4 +1,4 @@
-"""`stubd.Server`."""
+"""`stubd.Server`, which serves models inside the caller's own program."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from stubd.embedded.arrays import Result
-from stubd.embedded.call import Call, Inputs, Options
+from stubd.embedded.call import CallOptions, EmbeddedCall, Inputs
 from stubd.embedded.host import Host
 from stubd.embedded.options import settings_for
 from stubd.embedded.stream import Stream
@@ -24,18 +24,18 @@ class Server:
         with stubd.Server("models") as server:
             server.infer("add_sub", {"INPUT0": [1, 2, 3, 4], "INPUT1": [1, 1, 1, 1]})
 
-    It returns once the models have loaded. Keywords are the flags of `stubd serve`, such as
-    `load_model=["add_sub"]`. Every method may be called from any thread, and raises
-    `stubd.ServingError` for what a client of `stubd serve` would get as an error.
+    The constructor returns once the models have loaded. Its keywords are the flags of
+    `stubd serve`, such as `load_model=["add_sub"]`. Every method may be called from any thread,
+    and raises `stubd.ServingError` for what a client of `stubd serve` would get as an error.
     """
 
     def __init__(self, *repositories: str | os.PathLike[str], **settings: Any) -> None:
         self._host = Host(settings_for(repositories, settings))
         weakref.finalize(self, self._host.begin_closing)
 
-    def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Result:
-        """Inputs are arrays, or lists, numbers and text that fit the model's signature."""
-        call = Call(self._host, model, inputs, options)
+    def infer(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Result:
+        """Runs one request. Inputs are arrays, or lists, numbers and text that fit the model."""
+        call = EmbeddedCall(self._host, model, inputs, options)
         try:
             call.send()
             response = call.responses.get()
@@ -44,9 +44,11 @@ class Server:
             raise
         return call.result_of(response)
 
-    async def infer_async(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Result:
+    async def infer_async(
+        self, model: str, inputs: Inputs, **options: Unpack[CallOptions]
+    ) -> Result:
         """As `infer`. Cancelling the task cancels the request."""
-        call = Call(self._host, model, inputs, options)
+        call = EmbeddedCall(self._host, model, inputs, options)
         try:
             call.send_and_wait_for_copies()
             response = await call.next_response()
@@ -55,9 +57,9 @@ class Server:
             raise
         return call.result_of(response)
 
-    def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Stream:
+    def stream(self, model: str, inputs: Inputs, **options: Unpack[CallOptions]) -> Stream:
         """Sends the request now, and gives its responses to `for` or `async for`."""
-        call = Call(self._host, model, inputs, options, is_stream=True)
+        call = EmbeddedCall(self._host, model, inputs, options, is_stream=True)
         stream = Stream(call, self)
         try:
             call.send_and_wait_for_copies()
@@ -108,5 +110,5 @@ class Server:
 
 
 def _as_json(answer: dict[str, Any]) -> dict[str, Any]:
-    """What an HTTP client would have: lists for tuples, and nothing shared with the server."""
+    """Copies an answer as an HTTP client would get it, with lists in place of tuples."""
     return dict(json.loads(json.dumps(answer)))

@@ -1,37 +1,33 @@
-"""The responses to one request, as they come."""
+"""`stubd.Stream`, which gives the responses to one request as they come."""
 
 from __future__ import annotations
 
+from collections.abc import AsyncIterator, Iterator
+
 from stubd.embedded.arrays import Result
-from stubd.embedded.call import Call
+from stubd.embedded.call import EmbeddedCall
 from stubd.inference.request import Response
 
 _END = Response(None)
 
 
-class Stream:
-    """Read it with `for` or `async for`. Closing it, or dropping it, cancels the request.
+class Stream(Iterator[Result], AsyncIterator[Result]):
+    """The responses to a request, for `for` or `async for`. Closing or dropping it cancels.
 
     An error is raised where it falls among the responses. If the model went on after it, so can
     the reader.
     """
 
-    def __init__(self, call: Call, server: object) -> None:
+    def __init__(self, call: EmbeddedCall, server: object) -> None:
         self._call = call
         self._server = server  # which would close if nothing referred to it
         self._is_closed = False
-
-    def __iter__(self) -> Stream:
-        return self
 
     def __next__(self) -> Result:
         while not self._is_over():
             if (result := self._read(self._call.responses.get())) is not None:
                 return result
         raise StopIteration
-
-    def __aiter__(self) -> Stream:
-        return self
 
     async def __anext__(self) -> Result:
         while not self._is_over():
@@ -54,7 +50,7 @@ class Stream:
         self.close()
 
     def _is_over(self) -> bool:
-        """Ctrl-C may have come just as the final response was being read."""
+        """Whether nothing is left to read, even if Ctrl-C lost the final response."""
         return self._is_closed or (self._call.has_ended and self._call.responses.empty())
 
     def _read(self, response: Response) -> Result | None:

@@ -14,7 +14,7 @@ OLDEST_PYTHON = "3.10"
 OLDEST_NUMPY = "1.23"
 
 _SECONDS_TO_ACTIVATE = 120
-# What would bring the server's own packages, or its idea of the active environment, along.
+# Variables that would bring the server's own packages or active environment along.
 _SERVERS_OWN = ("PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_SHLVL")
 
 # A conda environment has no activate script of its own unless conda-pack has put one there.
@@ -31,7 +31,7 @@ elif [ -d "$stubd_root/conda-meta" ]; then
 fi
 exec "$stubd_root/bin/python" -c "$stubd_report"
 """
-# It must run on any Python, to be able to say that one is too old.
+# This program must run on any Python, so that it can report one that is too old.
 _REPORT = """
 import sys
 sys.path = [entry for entry in sys.path if entry]
@@ -57,7 +57,7 @@ def prepend(variables: dict[str, str], name: str, folder: Path) -> None:
 
 
 async def activate(root: Path, variables: dict[str, str], subject: str) -> dict[str, str]:
-    """The variables that a stub needs there. `subject` names the environment in errors."""
+    """Returns the variables for a stub in the environment `root`. Errors call it `subject`."""
     variables = {"PATH": os.defpath} | variables
     if (root / "conda-meta").is_dir():
         variables |= _configured_in_conda(root, subject)
@@ -94,7 +94,7 @@ async def activate(root: Path, variables: dict[str, str], subject: str) -> dict[
 
 
 def _configured_in_conda(root: Path, subject: str) -> dict[str, str]:
-    """What `conda env config vars set` has stored."""
+    """The variables that `conda env config vars set` has stored."""
     state = root / "conda-meta" / "state"
     try:
         return dict(json.loads(state.read_bytes()).get("env_vars", {})) if state.exists() else {}

@@ -1,4 +1,4 @@
-"""Environments that come as an archive, such as conda-pack makes."""
+"""Unpacks environments that come as an archive, such as conda-pack makes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.log import log
-from stubd.environments.cache import Cache
+from stubd.environments.cache import EnvironmentCache
 from stubd.environments.programs import run
 
 
@@ -31,14 +31,14 @@ def _remembered_digest(path: Path, _stamp: object) -> str:
     return digest.hexdigest()
 
 
-async def unpack(archive: Path, cache: Cache, variables: dict[str, str]) -> Path:
-    async def build(folder: Path, holding: list[int]) -> None:
+async def unpack(archive: Path, cache: EnvironmentCache, variables: dict[str, str]) -> Path:
+    async def build(folder: Path, inherited_fds: list[int]) -> None:
         log.info(f"unpacking {archive} into {folder}")
         # tar refuses members that would land outside the folder, by ".." or through a link.
         await run(
             ["tar", "-xf", archive, "-C", folder, "--no-same-owner", "--no-same-permissions"],
             f"cannot unpack {archive}",
-            holding=holding,
+            inherited_fds=inherited_fds,
         )
         if await asyncio.to_thread(file_digest, archive) != digest:
             raise ServingError(f"{archive} changed while it was being unpacked")
@@ -49,7 +49,7 @@ async def unpack(archive: Path, cache: Cache, variables: dict[str, str]) -> Path
             )
         if relocate.exists():
             failure = f"conda-unpack failed in {archive}"
-            await run([python, relocate], failure, variables=variables, holding=holding)
+            await run([python, relocate], failure, variables=variables, inherited_fds=inherited_fds)
 
     try:
         digest = await asyncio.to_thread(file_digest, archive)

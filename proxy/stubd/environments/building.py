@@ -14,7 +14,7 @@ from uv import find_uv_bin
 from stubd.base.errors import ServingError
 from stubd.base.log import about, log
 from stubd.environments.activation import OLDEST_NUMPY, OLDEST_PYTHON
-from stubd.environments.cache import Cache
+from stubd.environments.cache import EnvironmentCache
 from stubd.environments.programs import run
 from stubd.environments.requirements import read_requirements
 
@@ -22,22 +22,24 @@ from stubd.environments.requirements import read_requirements
 _FOR_THE_STUB = (f"numpy>={OLDEST_NUMPY}", "msgpack>=1")
 
 
-async def install(model: str, files: list[Path], cache: Cache, variables: dict[str, str]) -> Path:
+async def install(
+    model: str, files: list[Path], cache: EnvironmentCache, variables: dict[str, str]
+) -> Path:
     try:
         requirements = await asyncio.to_thread(read_requirements, files)
     except OSError as error:
         raise ServingError(f"cannot read the requirements of model '{model}': {error}") from None
     sources = " and ".join(map(str, files))
 
-    async def build(folder: Path, holding: list[int]) -> None:
+    async def build(folder: Path, inherited_fds: list[int]) -> None:
         scratch = folder.with_name("tmp")  # uv leaves lock files behind, and more if it is killed
         scratch.mkdir(exist_ok=True)
         own = variables | {"NO_COLOR": "1", "TMPDIR": str(scratch)}
         # Of the Pythons on the path that fit, uv takes the first: let that be the server's.
         own["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        if cache.stand_in is not None:  # uv's own folders are in the same read-only home
-            own.setdefault("UV_CACHE_DIR", str(cache.stand_in.folder / "uv"))
-            own.setdefault("UV_PYTHON_INSTALL_DIR", str(cache.stand_in.folder / "pythons"))
+        if cache.temporary is not None:  # uv's own folders are in the same read-only home
+            own.setdefault("UV_CACHE_DIR", str(cache.temporary.folder / "uv"))
+            own.setdefault("UV_PYTHON_INSTALL_DIR", str(cache.temporary.folder / "pythons"))
 
         async def uv(*arguments: str | Path) -> None:
             await run(
@@ -45,7 +47,7 @@ async def install(model: str, files: list[Path], cache: Cache, variables: dict[s
                 f"cannot build the environment of model '{model}' from {sources}",
                 variables=own,
                 folder=files[0].parent,  # where relative paths in a list start
-                holding=holding,
+                inherited_fds=inherited_fds,
                 on_line=lambda line: log.info(line, extra=about(model)),
             )
 

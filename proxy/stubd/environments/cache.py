@@ -27,12 +27,12 @@ _DONE = ".done"
 _SECONDS_BETWEEN_TRIES = 0.1
 
 
-class Cache:
+class EnvironmentCache:
     def __init__(self, chosen: Path | None) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._root = (chosen or Path(home, "stubd", "environments")).absolute()
         self._is_chosen = chosen is not None
-        self.stand_in: _StandIn | None = None
+        self.temporary: _TemporaryRoot | None = None
 
     async def get(self, name: str, build: Builder, needs: str = _DONE) -> Path:
         """The folder `name`, built first unless it is complete and the path `needs` is in it."""
@@ -57,8 +57,8 @@ class Cache:
         return folder
 
     def close(self) -> None:
-        if self.stand_in is not None:
-            self.stand_in.remove()
+        if self.temporary is not None:
+            self.temporary.remove()
 
     async def _build(self, folder: Path, build: Builder, lock: int) -> None:
         if folder.exists():
@@ -66,7 +66,7 @@ class Cache:
             await asyncio.to_thread(shutil.rmtree, folder)
         folder.mkdir()
         try:
-            await build(folder, [lock, self.stand_in.lifeline] if self.stand_in else [lock])
+            await build(folder, [lock, self.temporary.lifeline] if self.temporary else [lock])
         except Exception:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             raise
@@ -74,7 +74,7 @@ class Cache:
         (folder / _DONE).touch()
 
     def _writable_root(self) -> Path:
-        if self.stand_in is None:
+        if self.temporary is None:
             try:
                 self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self._root).close()
@@ -82,15 +82,15 @@ class Cache:
             except OSError as error:
                 if self._is_chosen:
                     raise
-                self.stand_in = _StandIn()
+                self.temporary = _TemporaryRoot()
                 log.warning(
                     f"cannot write to {self._root} ({error.strerror}), so environments last only "
                     "as long as this server. To keep them, set --environment-cache."
                 )
-        return self.stand_in.folder
+        return self.temporary.folder
 
 
-class _StandIn:
+class _TemporaryRoot:
     """A temporary folder that a shell removes once its pipe closes, as it does on a SIGKILL too."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ class _StandIn:
 
 
 async def _acquire(lock: int, folder: Path) -> None:
-    """Polls, since a thread that blocked in flock could not be cancelled."""
+    """Takes the lock by polling, since a thread that blocks in flock cannot be cancelled."""
     waited = 0
     while True:
         try:

@@ -18,7 +18,7 @@ from stubd.base.settings import Settings
 from stubd.environments.activation import activate, isolated, prepend
 from stubd.environments.archives import unpack
 from stubd.environments.building import install
-from stubd.environments.cache import Cache
+from stubd.environments.cache import EnvironmentCache
 from stubd.environments.requirements import declaring_files
 
 # Ours go first on a stub's path, so that another release of stubd there cannot take their place.
@@ -38,7 +38,7 @@ class Environment:
     packages: str | None = None  # a folder for the end of the path, if this is not our Python
 
     def with_advice(self, failure: str) -> str:
-        """Adds what to do about it, if a load failed for want of a package."""
+        """A load's error message, with advice added if a package was missing."""
         missing = _MISSING_MODULE.search(failure)
         if missing is None:
             return failure
@@ -51,15 +51,23 @@ class Environment:
 class Environments:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cache = Cache(settings.environment_cache)
+        self._cache = EnvironmentCache(settings.environment_cache)
 
     async def prepare(
         self, config: ModelConfig, model_folder: Path, version_folder: Path, code: Path
     ) -> Environment:
-        variables = os.environ | self._backend_variables(config)
-        variables["PYTHONUNBUFFERED"] = "1"  # or prints would wait in a buffer
+        given = self._settings.backend_config
+        variables = os.environ | {
+            "STUB_BACKEND": config.backend,
+            "STUB_BACKEND_CONFIG": json.dumps(given.get("", {}) | given.get(config.backend, {})),
+            "PYTHONUNBUFFERED": "1",  # or prints would wait in a buffer
+        }
         if "EXECUTION_ENV_PATH" in config.parameters:
-            return await self._named(config, model_folder, isolated(variables))
+            try:
+                return await self._named(config, model_folder, isolated(variables))
+            except ServingError as error:
+                error.field = "parameters", "EXECUTION_ENV_PATH"
+                raise
         files = await asyncio.to_thread(declaring_files, code, version_folder, model_folder)
         names = " or ".join(file.name for file in files)
         if files and self._settings.install_requirements:
@@ -78,11 +86,6 @@ class Environments:
 
     def close(self) -> None:
         self._cache.close()
-
-    def _backend_variables(self, config: ModelConfig) -> dict[str, str]:
-        given = self._settings.backend_config
-        settings = given.get("", {}) | given.get(config.backend, {})
-        return {"STUB_BACKEND": config.backend, "STUB_BACKEND_CONFIG": json.dumps(settings)}
 
     async def _named(
         self, config: ModelConfig, model_folder: Path, variables: dict[str, str]
@@ -111,7 +114,7 @@ class Environments:
         """A folder with just these of the server's packages."""
         targets = [package_folder(name) for name in packages]
 
-        async def link(folder: Path, _holding: list[int]) -> None:
+        async def link(folder: Path, _inherited_fds: list[int]) -> None:
             for target in targets:
                 (folder / target.name).symlink_to(target)
 

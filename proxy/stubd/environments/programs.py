@@ -1,4 +1,4 @@
-"""Running a program without holding up the event loop."""
+"""Runs a program without blocking the event loop."""
 
 from __future__ import annotations
 
@@ -23,13 +23,12 @@ async def run(
     *,
     variables: Mapping[str, str] | None = None,
     folder: Path | None = None,
-    holding: Sequence[int] = (),
+    inherited_fds: Sequence[int] = (),
     on_line: Callable[[str], object] | None = None,
 ) -> list[str]:
-    """Returns the end of its output. If it fails, the error is `failure` and then that output.
+    """Runs a program and returns its last lines. If it fails, the error is `failure` and those.
 
-    It inherits the descriptors in `holding`, so a lock lasts as long as the program does, even
-    if the server is killed first.
+    A lock among `inherited_fds` lasts as long as the program, even if the server is killed first.
     """
     try:
         # Not the loop's own subprocesses: uvloop would take SIGCHLD from a program that embeds us.
@@ -40,7 +39,7 @@ async def run(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=holding,
+            pass_fds=inherited_fds,
             start_new_session=True,
         )
     except OSError as error:

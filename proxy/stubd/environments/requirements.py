@@ -1,4 +1,4 @@
-"""What a model says that it needs: a requirements.txt, or inline script metadata (PEP 723)."""
+"""Reads the packages that a model asks for, in requirements.txt or inline metadata (PEP 723)."""
 
 from __future__ import annotations
 
@@ -29,7 +29,6 @@ _LEFT_BY_A_BUILD = re.compile(r"(^|/)(build|[^/]*\.egg-info)(/|$)")
 
 @dataclass(frozen=True)
 class Requirements:
-    files: list[Path]  # for uv to read
     python: str | None  # requires-python
     digest: str  # of all that decides what is installed
     has_local_folders: bool
@@ -53,7 +52,7 @@ def read_requirements(files: list[Path]) -> Requirements:
             text, python = _metadata(file)
             parts += [text, *_local_parts(text, file.parent, folders)]
     digest = hashlib.sha256(ascii(parts).encode()).hexdigest()
-    return Requirements(files, python, digest, bool(folders))
+    return Requirements(python, digest, bool(folders))
 
 
 def _text(file: Path) -> str:
@@ -64,7 +63,7 @@ def _text(file: Path) -> str:
 
 
 def _metadata(code: Path) -> tuple[str, str | None]:
-    """What uv reads of the block, and its requires-python. A remark's "/" is not a path."""
+    """The parts of the inline metadata that uv reads, without comments, and requires-python."""
     block = _METADATA.findall(_text(code))[0]
     try:
         table = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
@@ -77,7 +76,7 @@ def _metadata(code: Path) -> tuple[str, str | None]:
 
 
 def _listed_parts(file: Path, base: Path, folders: list[Path], seen: set[Path]) -> Iterator[str]:
-    """A list's text, with that of the lists that it includes."""
+    """The text of a requirements file and of those that it includes, to be hashed."""
     seen.add(file.resolve())
     text = os.path.expandvars(_COMMENT.sub("", _text(file)))
     yield text.strip()
@@ -91,7 +90,7 @@ def _listed_parts(file: Path, base: Path, folders: list[Path], seen: set[Path]) 
 
 
 def _local_parts(text: str, base: Path, folders: list[Path]) -> Iterator[str]:
-    """The same words install something else once a wheel or a folder that they name changes."""
+    """The state of each local wheel or folder that `text` names, so a change forces a rebuild."""
     for word in _WORD.findall(text):
         if "/" in word or word.startswith(".") or word.endswith((".whl", ".tar.gz", ".zip")):
             yield from _path_parts(base / word.removeprefix("file://"), folders)

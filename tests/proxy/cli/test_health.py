@@ -108,7 +108,7 @@ def test_the_command_starts_without_the_heavy_libraries(server, words):
     command = [sys.executable, "-X", "importtime", "-m", "stubd", *words, f"--pid={server.pid}"]
     report = subprocess.run(command, capture_output=True, text=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
-    assert "stubd.cli.health" in imported
+    assert "stubd.cli.main" in imported
     assert not imported & {"numpy", "google.protobuf", "uvloop", "grpc"}
 
 

@@ -1,4 +1,4 @@
-"""Responses as text for people, or as a line of JSON each."""
+"""Prints the responses of `stubd infer`, as text for people or as one line of JSON each."""
 
 from __future__ import annotations
 
@@ -18,31 +18,26 @@ _MOST_BINARY_BYTES = 32
 _COLUMNS = {"Start": "start_us", "Queue": "queue_us", "Compute": "compute_us", "Total": "total_us"}
 
 
-class Printer:
-    def __init__(self, *, as_json: bool) -> None:
-        self._as_json = as_json
-        self._screen = Screen()
-
-    def show(self, answer: Answer) -> None:
-        if self._as_json:
-            if parts := _as_json(answer):
-                print_json(parts, indent=None)
-            return
-        screen = self._screen
-        for name, array in answer.outputs.items():
-            kind = text(f" {answer.datatypes[name]} {shape_text(array.shape)}", "dim")
-            first, *rest = _readable(array).split("\n")
-            screen.verbatim(text(name, "bold") + kind + text("" if rest else f" {first}"))
-            for line in [first, *rest] if rest else ():
-                screen.verbatim(f"  {line}")
-        for key, value in answer.parameters.items():
-            screen.verbatim(text(f"parameter {key}={value!r}", "dim"))
-        if answer.timings:
-            screen.line()
-            headings = ("Model", "As", *(f"{heading} ms" for heading in _COLUMNS), "")
-            screen.table(headings, map(_timing_cells, answer.timings), leading=2)
-        if screen.lines:
-            screen.show()
+def print_answer(answer: Answer, *, as_json: bool) -> None:
+    if as_json:
+        if parts := _as_json(answer):
+            print_json(parts, indent=None)
+        return
+    screen = Screen()
+    for name, array in answer.outputs.items():
+        kind = text(f" {answer.datatypes[name]} {shape_text(array.shape)}", "dim")
+        first, *rest = _readable(array).split("\n")
+        screen.verbatim(text(name, "bold") + kind + text("" if rest else f" {first}"))
+        for line in [first, *rest] if rest else ():
+            screen.verbatim(f"  {line}")
+    for key, value in answer.parameters.items():
+        screen.verbatim(text(f"parameter {key}={value!r}", "dim"))
+    if answer.timings:
+        screen.line()
+        headings = ("Model", "As", *(f"{heading} ms" for heading in _COLUMNS), "")
+        screen.table(headings, map(_timing_cells, answer.timings), leading=2)
+    if screen.lines:
+        screen.show()
 
 
 def _readable(array: Array) -> str:

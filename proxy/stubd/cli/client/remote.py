@@ -1,4 +1,4 @@
-"""One model of a running server, over gRPC."""
+"""Calls one model of a running server, over gRPC."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Answer:
 
 
 def local_address(model: str, pid: int | None, tell: Tell) -> str:
-    """Of the server on this host that has the model, which for a lone one may be its Triton's."""
+    """The gRPC address of the only server on this host, or else of the one that has the model."""
     servers = find_servers(pid)
     server = servers[0] if len(servers) == 1 else server_with_model(model, pid)
     server.check_not_hung()
@@ -101,7 +101,7 @@ class RemoteModel:
     def infer(
         self, inputs: Sequence[Tensor], outputs: Sequence[str], parameters: Parameters
     ) -> Iterator[Answer]:
-        """On a stream, which suits every kind of model."""
+        """Sends the request on a gRPC stream, since decoupled models need one."""
         request = service_pb.ModelInferRequest(model_name=self._name, model_version=self._version)
         for name, datatype, shape, data in inputs:
             request.inputs.add(name=name, datatype=datatype, shape=shape)

@@ -1,4 +1,4 @@
-"""The TLS files that `stubd infer` is given."""
+"""Reads the TLS files that `stubd infer` is given."""
 
 from __future__ import annotations
 

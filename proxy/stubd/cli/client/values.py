@@ -1,4 +1,4 @@
-"""The words of a command line as tensors."""
+"""Turns the NAME=VALUE words of `stubd infer` into tensors and parameters."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from stubd.base.errors import ServingError
 from stubd.config.reading import suggestion
-from stubd.embedded.arrays import Plain, as_declared
+from stubd.embedded.arrays import PlainValues, as_declared
 from stubd.inference.request import Tensor
 from stubd.inference.signature import TensorSpec, shape_text
 from stubd.inference.values import Array, as_objects, finite_float
@@ -44,7 +44,7 @@ def parameter_value(text: str) -> bool | int | float | str:
 
 
 def tensors_for(given: dict[str, str], specs: dict[str, TensorSpec], tell: Tell) -> list[Tensor]:
-    """A model that declares no inputs takes any."""
+    """The tensors for the given inputs. A model that declares no inputs takes any name."""
     for name in given:
         if specs and name not in specs:
             raise ServingError(f"the model has no input '{name}'. {suggestion(name, specs)}")
@@ -63,7 +63,7 @@ def _tensor(name: str, text: str, spec: TensorSpec | None, tell: Tell) -> Tensor
     datatype = BY_NUMPY.get(array.dtype) if array.dtype.kind in "biuf" else None
     if datatype is not None and (spec is None or spec.datatype == datatype.name):
         return name, datatype.name, array.shape, array.tobytes()
-    return as_declared(Plain(name, array.astype(object), is_shaped=True), spec)
+    return as_declared(PlainValues(name, array.astype(object), is_shaped=True), spec)
 
 
 def _literal(name: str, text: str, spec: TensorSpec | None) -> Array:
@@ -120,7 +120,7 @@ def _from_file(name: str, path: Path, spec: TensorSpec | None, tell: Tell) -> Ar
 
 
 def _pixels(path: Path, data: bytes, spec: TensorSpec, tell: Tell) -> Array:
-    """In the layout and size that the input's last dimensions show."""
+    """Decodes an image, in the layout and size that the input's last dimensions call for."""
     try:
         from PIL import Image, ImageOps
     except ImportError:

@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 KILLS ?= 1000
 SEED ?= 1
 GPU ?= gpu
 MINUTES ?= 30
 TOOLS := conda-pack etcd fish grpcurl kubernetes-client kubernetes-server prometheus zsh
 
-.PHONY: serve test tools test-gpu lint bench bench-gpu chaos soak fuzz clean
+.PHONY: serve check test tools test-gpu lint bench bench-gpu chaos soak fuzz clean
 
 serve: .venv/.base
 	$(BIN)/stubd serve models --watch
 
+# Lint, and every test that tests/slow.txt does not list. This needs no torch.
+check: lint .venv/.check
+	$(PYTEST) --fast
+
 test: .venv/.test
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(PYTEST)
 
 # Programs that some tests run, and skip without. This needs micromamba.
 tools: .venv/.tools
@@ -57,6 +62,6 @@ $(BIN)/python:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge $(TOOLS)
 	touch $@
 
-.venv/.$(GPU) .venv/.test .venv/.lint .venv/.bench .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.$(GPU) .venv/.check .venv/.test .venv/.lint .venv/.bench .venv/.fuzz: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

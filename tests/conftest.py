@@ -12,7 +12,24 @@ from tests.support.fixtures import served, server_fixtures
 from tests.support.gpu import ENV
 from tests.support.models import write_models
 from tests.support.server import PROTOCOLS
+from tests.support.tiers import is_slow, is_wholly_slow
 from tests.support.triton import Triton
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="leave out what tests/slow.txt lists")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A slow file is not even imported, since it may import torch."""
+    if config.option.fast and collection_path.is_file() and is_wholly_slow(collection_path):
+        return True
+    return None  # False would overrule --ignore
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.fast:
+        items[:] = [item for item in items if not is_slow(item.path, item.originalname)]
 
 
 @contextmanager

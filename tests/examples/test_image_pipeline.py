@@ -1,5 +1,6 @@
 import io
-from importlib.metadata import distribution
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from tests.support.manual import ROOT, runs
 from tests.support.shell import Shell
 
 pytestmark = pytest.mark.timeout(SECONDS_TO_START + 120)
-PHOTOGRAPHS = distribution("scikit-learn").locate_file("sklearn/datasets/images")
+PHOTOGRAPHS = Path(sysconfig.get_path("platlib"), "sklearn/datasets/images")
 PAGODA, DAHLIA = PHOTOGRAPHS / "china.jpg", PHOTOGRAPHS / "flower.jpg"
 BUILDINGS = {b"bell cote, bell cot", b"castle", b"monastery", b"palace"}  # ImageNet has no pagoda
 

@@ -23,9 +23,7 @@ _SLOW_WRITE_SECONDS = 0.25
 _CONTROL_CHARACTERS = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
 )
-_CONTROL_CODES = [
-    ord(each) for each in _CONTROL_CHARACTERS.findall("".join(map(chr, range(0x2070))))
-]
+_CONTROL_CODES = [code for code in range(0x2070) if _CONTROL_CHARACTERS.match(chr(code))]
 _AS_IN_PYTHON = {code: ascii(chr(code))[1:-1] for code in _CONTROL_CODES}
 _AS_IN_JSON = {code: f"\\u{code:04x}" for code in _CONTROL_CODES}
 
@@ -175,9 +173,8 @@ def configure_log(settings: Settings) -> None:
         return settings.log_info if record.levelno >= logging.INFO else settings.log_verbose > 0
 
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    handler = _Handler(
-        os.open(settings.log_file, flags, 0o666) if settings.log_file else 2, backlog
-    )
+    descriptor = os.open(settings.log_file, flags, 0o666) if settings.log_file else 2
+    handler = _Handler(descriptor, backlog)
     handler.setFormatter(_Formatter(settings))
     handler.addFilter(wanted)
     log.setLevel(logging.DEBUG)

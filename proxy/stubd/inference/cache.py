@@ -60,9 +60,8 @@ class ResponseCache:
     ) -> None:
         started_ns, size = monotonic_ns(), _size(response)
         if response.outputs is not None and size <= self.capacity and key not in self.entries:
-            self.entries[key] = Response(
-                [*map(detached, response.outputs)], None, response.parameters
-            )
+            outputs = [detached(tensor) for tensor in response.outputs]
+            self.entries[key] = Response(outputs, None, response.parameters)
             self.size += size
             while self.size > self.capacity:
                 self.size -= _size(self.entries.popitem(last=False)[1])

@@ -51,18 +51,15 @@ class Statistics:
 
     def durations(self) -> dict[str, tuple[int, int]]:
         """Requests and total ns, for each phase. A batch's time counts for each of its requests."""
-        computed = sum(count * totals[0] for (_, count), totals in self._batches.items())
+        computed, *phases = (
+            sum(requests * totals[index] for (_, requests), totals in self._batches.items())
+            for index in range(1 + len(COMPUTE_PHASES))
+        )
         return {
             "success": (self.successes, self.success_ns),
             "fail": (self.failures.total(), self.fail_ns),
             "queue": (computed + self.cache_hits, self.queue_ns),
-            **{
-                phase: (
-                    computed,
-                    sum(count * totals[index] for (_, count), totals in self._batches.items()),
-                )
-                for index, phase in enumerate(COMPUTE_PHASES, start=1)
-            },
+            **{phase: (computed, ns) for phase, ns in zip(COMPUTE_PHASES, phases, strict=True)},
             "cache_hit": (self.cache_hits, self.cache_hit_ns),
             "cache_miss": (self.cache_misses, self.cache_miss_ns),
         }

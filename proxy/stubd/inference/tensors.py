@@ -15,12 +15,8 @@ _LENGTH_BYTES = 4  # all that an empty BYTES element takes
 
 
 def zeros(name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
-    return (
-        name,
-        datatype,
-        shape,
-        bytes(math.prod(shape) * (BY_NAME[datatype].size or _LENGTH_BYTES)),
-    )
+    element_bytes = BY_NAME[datatype].size or _LENGTH_BYTES
+    return name, datatype, shape, bytes(math.prod(shape) * element_bytes)
 
 
 def from_values(name: str, datatype: str, shape: tuple[int, ...], values: list[Any]) -> Tensor:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
+from stubd.base.tasks import Progress
 from stubd.inference.request import Request, Tensor
 from stubd.memory.device_data import DeviceData, copy_to_host, cuda_errors
 from stubd.memory.gpu_pool import Arena, Pool
@@ -17,7 +19,6 @@ from stubd_shm.allocator import Allocator
 from stubd_shm.messages import INLINE_BYTES, DeviceOutputs
 
 _DEFAULT_LIMIT_BYTES = 4 << 30
-_TRIM_SECONDS = 2.0
 _SECONDS_TO_CLOSE = 2.0  # that an allocation waits for stubs to close arenas that are in its way
 _FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
@@ -32,7 +33,6 @@ class GpuMemory:
         self._host = host
         self._limits = limits
         self._arena_numbers = itertools.count()
-        self._trimming: asyncio.TimerHandle | None = None
 
     async def start(self, device: int) -> Pool:
         """Importing CuPy and making a context take seconds, which the loop cannot spare."""
@@ -41,9 +41,7 @@ class GpuMemory:
                 await asyncio.to_thread(cuda.synchronize, device)
         if device not in self.pools:
             limit = self._limits.get(device, _DEFAULT_LIMIT_BYTES)
-            self.pools[device] = Pool(device, limit, self._arena_numbers)
-            if self._trimming is None:
-                self._trim()
+            self.pools[device] = Pool(device, limit, self._arena_numbers, Progress(self._loop))
         return self.pools[device]
 
     async def allocate(self, device: int, size: int) -> DeviceData:
@@ -55,7 +53,7 @@ class GpuMemory:
             except ServingError:
                 if not pool.is_shrinking or loop.time() > deadline:
                     raise
-            await asyncio.sleep(0.001)
+            await pool.shrinking.until(lambda: not pool.is_shrinking, deadline - loop.time())
 
     def copy(self, data: Any, device: int) -> Any:
         """A block of a started device's pool, with the same bytes as any tensor's data."""
@@ -101,8 +99,6 @@ class GpuMemory:
         return [_usage(self.pools[device]) for device in sorted(self.pools)]
 
     def close(self) -> None:
-        if self._trimming is not None:
-            self._trimming.cancel()
         for pool in self.pools.values():
             pool.close()
 
@@ -114,11 +110,6 @@ class GpuMemory:
             return *tensor[:3], self.copy(data, data.device)  # out of a client's region
         return tensor
 
-    def _trim(self) -> None:
-        self._trimming = self._loop.call_later(_TRIM_SECONDS, self._trim)
-        for pool in self.pools.values():
-            pool.trim()
-
 
 def asks_for_device_inputs(config: ModelConfig) -> bool:
     value = config.parameters[_FORCE_CPU].string_value if _FORCE_CPU in config.parameters else "yes"
@@ -129,10 +120,8 @@ def asks_for_device_inputs(config: ModelConfig) -> bool:
 
 def _usage(pool: Pool) -> dict[str, int | None]:
     used = total = None
-    try:
+    with suppress(cuda.CudaError):  # a failing GPU must not break `stubd health` and the metrics
         used, total = cuda.memory_in_use(pool.device)
-    except cuda.CudaError:
-        pass  # a failing GPU must not take the status board and the metrics with it
     return {
         "gpu": pool.device,
         "pool_bytes": pool.size,

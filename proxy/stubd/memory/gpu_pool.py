@@ -17,22 +17,18 @@ answered or died.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol
 
 from stubd.base.errors import ServingError
 from stubd.base.log import log
+from stubd.base.tasks import Progress
 from stubd.memory.device_data import DeviceData, cuda_errors
 from stubd_shm import cuda
 from stubd_shm.allocator import Extents
 from stubd_shm.codes import Code
 
 _LEAST_ARENA_BYTES = 64 << 20
-
-
-class Importer(Protocol):
-    def tell_to_close(self, arena: Arena) -> None: ...
 
 
 class Arena:
@@ -45,14 +41,18 @@ class Arena:
         self.used = 0
         self.used_lately = True
         self.is_closing = False
-        self.importers: set[Importer] = set()
+        # One function for each process that has the arena open. It tells that process to close it.
+        self.importers: set[Callable[[Arena], None]] = set()
 
 
 class Pool:
-    def __init__(self, device: int, limit: int, numbers: Iterator[int]) -> None:
+    def __init__(
+        self, device: int, limit: int, numbers: Iterator[int], shrinking: Progress
+    ) -> None:
         self.device = device
         self.limit = limit - limit % cuda.GRANULE_BYTES
         self.arenas: dict[int, Arena] = {}  # by number
+        self.shrinking = shrinking  # notified when an arena is freed
         self._numbers = numbers
         # Blocks die in finalizers, on any thread, so freeing only takes a note.
         self._freed: deque[tuple[Arena, int, int]] = deque()
@@ -91,7 +91,7 @@ class Pool:
                 self._retire(arena)
             arena.used_lately = bool(arena.used)
 
-    def forget_importer(self, arena: Arena, importer: Importer) -> None:
+    def forget_importer(self, arena: Arena, importer: Callable[[Arena], None]) -> None:
         arena.importers.discard(importer)
         self._free_if_closed(arena)
 
@@ -119,13 +119,14 @@ class Pool:
     def _retire(self, arena: Arena) -> None:
         if not arena.is_closing:
             arena.is_closing = True
-            for importer in arena.importers:
-                importer.tell_to_close(arena)
+            for tell_to_close in arena.importers:
+                tell_to_close(arena)
             self._free_if_closed(arena)
 
     def _free_if_closed(self, arena: Arena) -> None:
         if arena.is_closing and not arena.importers:
             del self.arenas[arena.number]
+            self.shrinking.notify()
             try:
                 cuda.free(self.device, arena.pointer)
             except cuda.CudaError as error:

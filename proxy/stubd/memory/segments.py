@@ -10,6 +10,7 @@ import fcntl
 import os
 import secrets
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import posix_ipc
@@ -23,7 +24,9 @@ class Segments:
     def __init__(self) -> None:
         self.stem = f"{PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
         self._made = 0
-        remove_stale_segments()
+        for path, descriptor in own_segments("*"):
+            if is_abandoned(descriptor):
+                path.unlink(missing_ok=True)
 
     def create(self, suffix: str = "") -> tuple[str, int]:
         """A new, empty, owner-only segment: its name and a descriptor that holds its lock."""
@@ -52,14 +55,15 @@ def is_abandoned(descriptor: int) -> bool:
     return True
 
 
-def remove_stale_segments() -> None:
-    for path in SEGMENT_FOLDER.glob(f"{PREFIX}*"):
+def own_segments(pattern: str) -> Iterator[tuple[Path, int]]:
+    """Yields this user's segments that match, each with a descriptor that is open meanwhile."""
+    for path in SEGMENT_FOLDER.glob(PREFIX + pattern):
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             continue  # another user's, or just removed
         try:
-            if os.fstat(descriptor).st_uid == os.geteuid() and is_abandoned(descriptor):
-                path.unlink(missing_ok=True)
+            if os.fstat(descriptor).st_uid == os.geteuid():
+                yield path, descriptor
         finally:
             os.close(descriptor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+import itertools
 from collections.abc import Callable, Iterator
 
 from stubd.memory.gpu_memory import GpuMemory
@@ -20,15 +21,13 @@ class TensorMemory:
         self.allocator = Allocator(self.heap, zone=0)
         self.gpu = GpuMemory(loop, self.allocator, gpu_limits)
         self.closed = False
-        self._zones_made = 0
-        self._free_zones: list[int] = []  # a heap
+        self._new_zones = itertools.count(1)
+        self._free_zones: list[int] = []  # a min-heap
         self._trimming = loop.call_later(_TRIM_SECONDS, self._trim)
 
     def open_zone(self, tell_free: Callable[[int], None]) -> Zone:
-        if not self._free_zones:
-            self._zones_made += 1
-            self._free_zones.append(self._zones_made)
-        return Zone(self, heapq.heappop(self._free_zones), tell_free)
+        number = heapq.heappop(self._free_zones) if self._free_zones else next(self._new_zones)
+        return Zone(self, number, tell_free)
 
     def reuse_zone(self, number: int) -> None:
         heapq.heappush(self._free_zones, number)
@@ -45,6 +44,8 @@ class TensorMemory:
             self._trimming = self.loop.call_later(0, self._trim, steps)
         else:
             self._trimming = self.loop.call_later(_TRIM_SECONDS, self._trim)
+            for pool in self.gpu.pools.values():
+                pool.trim()
 
 
 class Zone:

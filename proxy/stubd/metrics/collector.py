@@ -109,24 +109,23 @@ class Collector:
     def _add_latencies(self, page: Page, model: Model, labels: Labels) -> None:
         durations = model.statistics.durations()
         durations["request"] = durations["success"]
-        is_cached = model.is_cached
         if self._options.counter_latencies:
             for phase in PHASES:
                 page.value(f"nv_inference_{phase}_duration_us", labels, durations[phase][1] // 1000)
-            for one, many in [("hit", "hits"), ("miss", "misses")] if is_cached else ():
+            for one, many in [("hit", "hits"), ("miss", "misses")] if model.is_cached else ():
                 count, total_ns = durations[f"cache_{one}"]
                 page.value(f"nv_cache_num_{many}_per_model", labels, count)
                 page.value(f"nv_cache_{one}_duration_per_model", labels, total_ns // 1000)
         if summaries := self._summaries.get(model):
             names = {phase: f"nv_inference_{phase}_summary_us" for phase in PHASES}
-            if is_cached:
+            if model.is_cached:
                 names |= {key: f"nv_{key}_summary_per_model" for key in ("cache_hit", "cache_miss")}
             for phase, name in names.items():
-                summary = summaries.by_phase[phase]
-                quantiles = summary.quantiles_us(self._options.summary_quantiles, monotonic_ns())
-                page.summary(name, labels, quantiles, summary.count, summary.total_ns // 1000)
+                page.summary(
+                    name, labels, summaries.by_phase[phase], self._options.summary_quantiles
+                )
         if first := self._first_responses.get(model):
-            page.histogram(FIRST_RESPONSE, labels, first.bounds, first.counts, first.total)
+            page.histogram(FIRST_RESPONSE, labels, first)
 
     def _add_cache(self, page: Page) -> None:
         if (cache := self._cache) is None:

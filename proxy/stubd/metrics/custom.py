@@ -23,7 +23,8 @@ class Series:
     labels: Labels
     histogram: Histogram
     value: float = 0.0
-    users: int = 0
+    key: int = field(default_factory=itertools.count().__next__)  # by which stubs name it
+    opened: Counter[Account] = field(default_factory=Counter)  # how often, by each model
 
 
 @dataclass(eq=False)
@@ -55,38 +56,32 @@ class CustomMetrics:
             if family.series:
                 page.declare(name, family.kind, next(iter(family.descriptions.values())))
             for series in family.series.values():
-                labels, seen = dict(series.labels), series.histogram
                 if family.kind == "histogram":
-                    page.histogram(name, labels, seen.bounds, seen.counts, seen.total)
+                    page.histogram(name, dict(series.labels), series.histogram)
                 else:
-                    page.value(name, labels, series.value)
+                    page.value(name, dict(series.labels), series.value)
 
 
 class Account:
     """What the stubs of one model have opened. A dead stub's share stays until the model goes."""
 
     def __init__(self, families: dict[str, Family]) -> None:
-        self._all_families = families
-        self._families: set[Family] = set()
-        self._keys: dict[Series, int] = {}
-        self._series: dict[int, Series] = {}
-        self._opened: Counter[int] = Counter()
-        self._numbers = itertools.count()
+        self._families = families
+        self._series: dict[int, Series] = {}  # by key
 
     def open_family(self, name: str, description: str, kind: str) -> None:
         if not _FAMILY_NAME.fullmatch(name):
             raise ServingError(f"Error when creating MetricFamily: invalid metric name {name!r}")
         self._check_free(name, kind)
-        family = self._all_families.setdefault(name, Family(name, kind))
+        family = self._families.setdefault(name, Family(name, kind))
         if family.kind != kind:
             raise ServingError(
                 f"Error when creating MetricFamily: '{name}' already exists as a {family.kind}"
             )
         family.descriptions.setdefault(self, description)
-        self._families.add(family)
 
     def open(self, name: str, labels: dict[str, str], bounds: tuple[float, ...]) -> int:
-        family = self._all_families[name]
+        family = self._families[name]
         for label in labels:
             if not _LABEL_NAME.fullmatch(label) or (label, family.kind) == ("le", "histogram"):
                 raise ServingError(f"Error when creating Metric: invalid label name {label!r}")
@@ -95,12 +90,9 @@ class Account:
         if series.histogram.bounds != bounds:
             # New code has chosen other buckets, which the old counts cannot be sorted into.
             series.histogram = Histogram(bounds)
-        if series not in self._keys:
-            self._keys[series] = next(self._numbers)
-            self._series[self._keys[series]] = series
-            series.users += 1
-        self._opened[self._keys[series]] += 1
-        return self._keys[series]
+        series.opened[self] += 1
+        self._series[series.key] = series
+        return series.key
 
     def update(self, key: int, operation: str, amount: float) -> None:
         # A forked worker may still use a metric that its stub has dropped.
@@ -114,25 +106,24 @@ class Account:
         return self._series[key].value if key in self._series else 0.0
 
     def close(self, key: int) -> None:
-        self._opened[key] -= 1
-        if self._opened[key] <= 0:
-            self._release(key)
+        if series := self._series.get(key):
+            series.opened[self] -= 1
+            if not series.opened[self]:
+                self._release(series)
 
     def close_all(self) -> None:
-        for key in list(self._series):
-            self._release(key)
-        for family in self._families:
-            del family.descriptions[self]
+        for series in list(self._series.values()):
+            self._release(series)
+        for family in list(self._families.values()):
+            family.descriptions.pop(self, None)
             if not family.descriptions:
-                del self._all_families[family.name]
+                del self._families[family.name]
 
     def _check_free(self, name: str, kind: str) -> None:
         """Prometheus cannot tell two families' samples apart if they have one name."""
         wanted = sample_names(name, kind)
         built_in = [(other, other_kind) for other, (other_kind, _) in BUILT_IN.items()]
-        custom = [
-            (each.name, each.kind) for each in self._all_families.values() if each.name != name
-        ]
+        custom = [(each.name, each.kind) for each in self._families.values() if each.name != name]
         for other, other_kind in *built_in, *custom:
             if wanted & sample_names(other, other_kind):
                 owner = "the server's" if other in BUILT_IN else "the"
@@ -141,10 +132,7 @@ class Account:
                     f"{other_kind} '{other}'. Choose another."
                 )
 
-    def _release(self, key: int) -> None:
-        del self._opened[key]
-        if series := self._series.pop(key, None):
-            del self._keys[series]
-            series.users -= 1
-            if not series.users:
-                del series.family.series[series.labels]
+    def _release(self, series: Series) -> None:
+        del self._series[series.key], series.opened[self]
+        if not series.opened:
+            del series.family.series[series.labels]

@@ -6,9 +6,11 @@ prometheus_client would add `_total` to counters and `.0` to whole numbers, whic
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from time import monotonic_ns
 
+from stubd.metrics.distributions import Histogram, Summary
 from stubd.metrics.families import BUILT_IN
 
 Labels = Mapping[str, str]
@@ -37,32 +39,21 @@ class Page:
     def value(self, name: str, labels: Labels, value: float) -> None:
         self._sample(name, "", labels, value)
 
-    def histogram(
-        self,
-        name: str,
-        labels: Labels,
-        bounds: Sequence[float],
-        counts: Sequence[int],
-        total: float,
-    ) -> None:
-        """`counts` has one count for each bound, and one for the rest."""
-        self._sample(name, "_count", labels, sum(counts))
-        self._sample(name, "_sum", labels, total)
+    def histogram(self, name: str, labels: Labels, histogram: Histogram) -> None:
+        self._sample(name, "_count", labels, sum(histogram.counts))
+        self._sample(name, "_sum", labels, histogram.total)
         # A dict, because the last bound may be infinity already.
-        for bound, count in dict(zip([*bounds, math.inf], accumulate(counts), strict=True)).items():
+        buckets = dict(
+            zip([*histogram.bounds, math.inf], accumulate(histogram.counts), strict=True)
+        )
+        for bound, count in buckets.items():
             self._sample(name, "_bucket", labels, count, ("le", _number(bound)))
 
-    def summary(
-        self,
-        name: str,
-        labels: Labels,
-        quantiles: Iterable[tuple[float, float]],
-        count: int,
-        total: float,
-    ) -> None:
-        self._sample(name, "_count", labels, count)
-        self._sample(name, "_sum", labels, total)
-        for quantile, value in quantiles:
+    def summary(self, name: str, labels: Labels, summary: Summary, ranks: Sequence[float]) -> None:
+        """Writes a summary in microseconds, with the quantiles in `ranks`, such as 0.99."""
+        self._sample(name, "_count", labels, summary.count)
+        self._sample(name, "_sum", labels, summary.total_ns // 1000)
+        for quantile, value in summary.quantiles_us(ranks, monotonic_ns()):
             self._sample(name, "", labels, value, ("quantile", _number(quantile)))
 
     def as_bytes(self) -> bytes:

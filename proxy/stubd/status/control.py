@@ -21,7 +21,7 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _SECONDS_TO_ASK = 10
 
 Answer = tuple[Any, Sequence[bytes | memoryview]]
-Command = Callable[[str], Awaitable[Answer]]
+UNKNOWN_REQUEST = "the server does not know this request; is it another version?"
 
 
 def _is_ours(connection: Any) -> bool:
@@ -29,15 +29,16 @@ def _is_ours(connection: Any) -> bool:
     return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
-async def listen(name: str, commands: dict[str, Command]) -> asyncio.Server:
+async def listen(name: str, run: Callable[[str, str], Awaitable[Answer]]) -> asyncio.Server:
+    """Serves the socket. `run` takes a command and its argument, and may raise ServingError."""
+
     async def answer(reader: asyncio.StreamReader) -> Answer:
         try:
             word, argument = json.loads(await asyncio.wait_for(reader.readline(), _SECONDS_TO_ASK))
-            command = commands[word]
-        except (ValueError, TypeError, KeyError, asyncio.TimeoutError):
-            return {"error": "the server does not know this request; is it another version?"}, ()
+        except (ValueError, TypeError, asyncio.TimeoutError):
+            return {"error": UNKNOWN_REQUEST}, ()
         try:
-            value, parts = await command(str(argument))
+            value, parts = await run(word, str(argument))
         except ServingError as error:
             return {"error": error.message}, ()
         return {"value": value}, parts

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,24 +72,13 @@ class RunningServer:
 def posted_servers(pid: int | None = None) -> list[RunningServer]:
     """Live servers as their boards have them, oldest first."""
     servers = []
-    pattern = f"{segments.PREFIX}{'*' if pid is None else pid}-*.{status_segment.SUFFIX}"
-    for path in segments.SEGMENT_FOLDER.glob(pattern):
+    pattern = f"{'*' if pid is None else pid}-*.{status_segment.SUFFIX}"
+    for path, descriptor in segments.own_segments(pattern):
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except OSError:
-            continue  # another user's, or just removed
-        try:
-            is_ours = os.fstat(descriptor).st_uid == os.geteuid()
-            if (
-                is_ours
-                and not segments.is_abandoned(descriptor)
-                and (got := status_segment.read(descriptor))
-            ):
+            if not segments.is_abandoned(descriptor) and (got := status_segment.read(descriptor)):
                 servers.append(RunningServer(*got))
         except ServingError as error:
             raise ServingError(f"cannot read the server behind {path}: {error.message}") from None
-        finally:
-            os.close(descriptor)
     return sorted(servers, key=lambda server: server.snapshot["started_ns"])
 
 

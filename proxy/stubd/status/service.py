@@ -7,11 +7,11 @@ import json
 import os
 import time
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, shutting_down
 from stubd.base.log import log
 from stubd.base.tasks import spawn
 from stubd.base.version import __version__
-from stubd.crashes import saved_batches as batches
+from stubd.crashes import saved_batches
 from stubd.crashes.recorder import Recorder
 from stubd.inference.model import Model
 from stubd.repository.repository import Repository
@@ -51,14 +51,8 @@ class StatusService:
         supervisor.crashes.listeners += [self._recorder.record, self._on_crash]
 
     async def open(self) -> None:
-        commands: dict[str, control.Command] = {
-            "snapshot": self._give_snapshot,
-            "records": self._give_records,
-            "batch": self._give_batch,
-            "restart": self._restart,
-        }
         # The socket first: its name is a secret until the board shows it, so nobody can take it.
-        self._listener = await control.listen(self._supervisor.segments.stem, commands)
+        self._listener = await control.listen(self._supervisor.segments.stem, self._run_command)
         try:
             self._segment = self._supervisor.segments.create(status_segment.SUFFIX)
         except OSError as error:
@@ -82,10 +76,9 @@ class StatusService:
             self._segment = None
 
     def _snapshot(self) -> status_segment.Snapshot:
-        repository = self._repository
         return self._constants | {
-            "stage": server_stage(repository),
-            "models": model_rows(repository),
+            "stage": server_stage(self._repository),
+            "models": model_rows(self._repository),
             "gpus": self._supervisor.memory.gpu.usage(),
         }
 
@@ -108,21 +101,24 @@ class StatusService:
         if self._segment is not None:
             self._beat_in(_SECONDS_AFTER_CRASH)
 
-    async def _give_snapshot(self, _argument: str) -> control.Answer:
-        self._beat()  # so that the board is never behind what a user has already seen
-        return self._snapshot(), ()
+    async def _run_command(self, command: str, argument: str) -> control.Answer:
+        match command:
+            case "snapshot":
+                self._beat()  # so that the segment is never behind what a user has already seen
+                return self._snapshot(), ()
+            case "records":
+                return self._recorder.records(), ()
+            case "batch":
+                return None, saved_batches.encode(self._recorder.batch(argument))
+            case "restart":
+                return await self._restart(argument), ()
+        raise ServingError(control.UNKNOWN_REQUEST)
 
-    async def _give_records(self, _argument: str) -> control.Answer:
-        return self._recorder.records(), ()
-
-    async def _give_batch(self, crash_id: str) -> control.Answer:
-        return None, batches.encode(self._recorder.batch(crash_id))
-
-    async def _restart(self, name: str) -> control.Answer:
+    async def _restart(self, name: str) -> str | None:
         """Answers with what went wrong, if anything. The restart outlasts whoever asked for it."""
         repository = self._repository
         if repository.stopping:
-            raise ServingError("the server is shutting down")
+            raise shutting_down()
         models = [model for model in repository.models() if model.name == name]
         if not any(model.status().instances for model in models):
             reason = "has no stubs of its own; restart its steps" if models else "is not loaded"
@@ -132,7 +128,7 @@ class StatusService:
         task = self._restarts[name] = spawn(_roll(name, models))
         task.add_done_callback(lambda _: self._restarts.pop(name))
         await asyncio.wait([task])
-        return "the server is shutting down" if task.cancelled() else task.result(), ()
+        return "the server is shutting down" if task.cancelled() else task.result()
 
 
 async def _roll(name: str, models: list[Model]) -> str | None:

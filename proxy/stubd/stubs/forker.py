@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -22,12 +23,16 @@ _IDLE_SECONDS = 3.0
 _SECONDS_TO_FORK = 10.0
 _TITLE_PADDING = " " * 100
 _SET_CHILD_SUBREAPER, _GET_CHILD_SUBREAPER = 36, 37
+# Before Linux 5.6 a pipe signals its readers whenever any one of them closes, so one stub's death
+# would kill the others. There, each stub gets a lifeline of its own.
+_CAN_SHARE_LIFELINE = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 6]
 
 _adoption = threading.Lock()  # a program may run several servers, each on its own thread
 
 
 class Forker:
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, lifeline: int) -> None:
+        self._lifeline = lifeline
         self._loop = asyncio.get_running_loop()
         self._idle_timer: asyncio.TimerHandle | None = None
         self.started: asyncio.Future[None] = self._loop.create_future()
@@ -53,6 +58,18 @@ class Forker:
             self._resources = ours.pop_all()
         self.output = Output(output, "stub template")
         self._loop.add_reader(self._socket.fileno(), self._on_readable)
+
+    def open_lifeline(self, resources: ExitStack) -> int:
+        """Opens a new stub's end of the pipe whose closing kills it: see `die_with_proxy`.
+
+        Close `resources` only once that stub is dead.
+        """
+        if _CAN_SHARE_LIFELINE:
+            # Not a duplicate: the kernel keeps one process group to signal for each open file.
+            return os.open(f"/proc/self/fd/{self._lifeline}", os.O_RDONLY | os.O_NONBLOCK)
+        reader, writer = os.pipe()
+        resources.callback(os.close, writer)
+        return reader
 
     def fork(self, launch: Launch) -> int:
         """The new stub's pid. It is our child. This takes a few milliseconds, as a spawn does."""
@@ -111,6 +128,7 @@ class Forkers:
     def __init__(self) -> None:
         self._forkers: dict[object, Forker] = {}
         self._turn = asyncio.Lock()
+        self._lifeline: int | None = None  # the writing end, which all stubs share
 
     async def ready_for(self, environment: Environment) -> Forker:
         """Call `fork` on it before the next `await`."""
@@ -118,7 +136,11 @@ class Forkers:
         directory = os.readlink("/proc/self/cwd")  # unlike getcwd, fine if it has been removed
         key = environment.python, environment.packages, variables, directory
         self._forkers = {each: one for each, one in self._forkers.items() if not one.is_closed}
-        forker = self._forkers.get(key) or self._forkers.setdefault(key, Forker(environment))
+        if self._lifeline is None:
+            reader, self._lifeline = os.pipe()
+            os.close(reader)
+        if (forker := self._forkers.get(key)) is None:
+            forker = self._forkers[key] = Forker(environment, self._lifeline)
         with forker.wanted():
             await asyncio.wait([forker.started])
             async with self._turn:
@@ -130,6 +152,9 @@ class Forkers:
     def close(self) -> None:
         for forker in self._forkers.values():
             forker.close()
+        if self._lifeline is not None:
+            os.close(self._lifeline)
+            self._lifeline = None
 
 
 @contextmanager

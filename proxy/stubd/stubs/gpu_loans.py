@@ -31,14 +31,14 @@ class Borrower:
     def on_opened(self, device: int, number: int) -> None:
         """It has a block of that arena until a later message, so the arena is still there."""
         arena = self._open[number] = self._memory.pools[device].arenas[number]
-        arena.importers.add(self)
+        arena.importers.add(self._tell_to_close)
 
-    def tell_to_close(self, arena: Arena) -> None:
+    def _tell_to_close(self, arena: Arena) -> None:
         self._link.send((messages.CLOSE_ARENA, arena.number))
 
     def on_closed(self, number: int) -> None:
         arena = self._open.pop(number)
-        self._memory.pools[arena.device].forget_importer(arena, self)
+        self._memory.pools[arena.device].forget_importer(arena, self._tell_to_close)
 
     def on_death(self) -> None:
         for number in list(self._open):

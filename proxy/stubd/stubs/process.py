@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from stubd.stubs.forker import Forker
-from stubd.stubs.lifeline import lifeline_end
 from stubd.stubs.link import Link
 from stubd.stubs.oom import offer_to_oom_killer
 from stubd.stubs.output import Output
@@ -40,7 +39,7 @@ class Process:
         self.status: int | None = None  # the exit code, or minus the signal
         self.last_words = ""
         with ExitStack() as theirs, ExitStack() as ours:
-            lifeline = lifeline_end(ours)
+            lifeline = forker.open_lifeline(ours)
             theirs.callback(os.close, lifeline)
             output, their_output = os.pipe()
             ours.callback(os.close, output)

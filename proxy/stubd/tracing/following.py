@@ -6,15 +6,9 @@ A step or a call starts with its caller's `trace`. At its model, it gets one of 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Protocol
 
 from stubd.inference.request import Request, Response
 from stubd.inference.statistics import Times
-
-
-class Caller(Protocol):
-    def follow(self, request: Request) -> Followed | None:
-        """Starts on a request that has just reached its model."""
 
 
 class Followed(ABC):
@@ -32,7 +26,8 @@ class Followed(ABC):
         model.statistics.watchers.add(on_executed)
 
     @abstractmethod
-    def follow(self, request: Request) -> Followed | None: ...
+    def follow(self, request: Request) -> Followed | None:
+        """Starts to follow a step or call of this request, which has just reached its model."""
 
     @abstractmethod
     def _executed(self, queued_ns: int, times: Times) -> None:

@@ -11,7 +11,7 @@ from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd.inference.model import Model
 from stubd.inference.request import Request
-from stubd.tracing.following import Caller, on_executed
+from stubd.tracing.following import on_executed
 from stubd.tracing.options import OPENTELEMETRY, TraceOptions, parse_setting
 from stubd.tracing.sampling import Sampler
 from stubd.tracing.timings import Timings
@@ -76,8 +76,7 @@ class Tracer:
 
     def _follow(self, request: Request) -> None:
         """The layer. Until it has run, `request.trace` is that of the caller, if there is one."""
-        caller: Caller | None = request.trace or self._spans
-        if caller is not None:
+        if caller := request.trace or self._spans:
             request.trace = caller.follow(request)
 
     def _set_timing(self, is_on: bool) -> None:

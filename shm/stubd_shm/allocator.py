@@ -52,7 +52,7 @@ class Extents:
 
 
 class Allocator:
-    """`_sizes` is the record of what is in use, and `_extents` an index of the rest.
+    """Allocates one zone's blocks. `_sizes` records those in use; `_extents` indexes the rest.
 
     A KeyboardInterrupt or a MemoryError can cut an update of the index short at any line. The next
     call then finds `_is_updating` still set, and rebuilds the index from the record.
@@ -79,7 +79,7 @@ class Allocator:
             return ZONE_BYTES - sum(self._sizes.values())
 
     def allocate(self, size: int) -> Block:
-        """A page-aligned block that still holds whatever its last user left there."""
+        """Returns a page-aligned block, which still holds whatever its last user left there."""
         rounded = round_to_pages(size)
         with self._lock:
             self._collect()
@@ -116,7 +116,7 @@ class Allocator:
             pass
 
     def trim_in_steps(self) -> Iterator[bool]:
-        """A gigabyte takes the kernel 0.3 s. Blocks may be allocated between the steps."""
+        """Trims piece by piece, as a gigabyte takes 0.3 s. Allocating between steps is safe."""
         with self._lock:
             self._collect()
             idle = [

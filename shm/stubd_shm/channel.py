@@ -77,7 +77,7 @@ class Channel:
         self._unpacker = msgpack.Unpacker(use_list=False, read_size=16 << 10, max_buffer_size=0)
 
     def close_segment(self) -> None:
-        """Call it once the other side has the segment. The mapping keeps the file and its lock."""
+        """Closes the descriptor once the other side has it. The mapping keeps the file locked."""
         segment, self.descriptors = self.descriptors.segment, self.descriptors._replace(segment=-1)
         os.close(segment)
 
@@ -85,7 +85,7 @@ class Channel:
         close_all(descriptor for descriptor in self.descriptors if descriptor >= 0)
 
     def receive(self) -> Iterable[Any]:
-        """The messages that have arrived whole."""
+        """Returns the messages that have arrived whole."""
         unpacker: Iterable[Any] = self._unpacker
         self._unpacker.feed(self.reader.read())
         return unpacker

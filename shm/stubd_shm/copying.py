@@ -4,7 +4,7 @@ _PIECE_BYTES = 256 << 10
 
 
 def copy_into(target: memoryview, source: bytes | bytearray | memoryview) -> None:
-    """In pieces that fit a core's cache, for which glibc has a faster loop.
+    """Copies in pieces that fit a core's cache, for which glibc has a faster loop.
 
     That takes a tenth off the 16 MB cases of the benchmark, as much as a second thread does.
     """

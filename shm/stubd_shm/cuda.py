@@ -40,12 +40,12 @@ _staging_lock = threading.Lock()
 
 
 class CudaError(Exception):
-    """Its message is fit for a client to read."""
+    """A failed CUDA call, with a message that is fit for a client to read."""
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[Any]:
-    """Gives CuPy's runtime. The thread's current device is the model's too, so it is put back."""
+    """Selects a GPU and yields CuPy's runtime. Afterwards the model's own choice is restored."""
     runtime = _runtime()
     try:
         previous = runtime.getDevice()
@@ -60,20 +60,20 @@ def on_device(device: int) -> Iterator[Any]:
 
 
 def synchronize(device: int) -> None:
-    """Waits for all that this process has started there, on any stream."""
+    """Waits for all work that this process has started on a GPU, on any stream."""
     with on_device(device) as runtime:
         runtime.deviceSynchronize()
 
 
 def memory_in_use(device: int) -> tuple[int, int]:
-    """The bytes that all processes together use, and those that the device has."""
+    """Returns the bytes that all processes together use of a GPU, and its total bytes."""
     with on_device(device) as runtime:
         free, total = runtime.memGetInfo()
     return total - free, total
 
 
 def allocate_shared(device: int, size: int) -> tuple[int, bytes]:
-    """A pointer, and the handle with which other processes open the same memory."""
+    """Allocates GPU memory. Returns its pointer, and a handle for other processes to open."""
     with on_device(device) as runtime:
         pointer = runtime.malloc(size)
         try:
@@ -84,7 +84,7 @@ def allocate_shared(device: int, size: int) -> tuple[int, bytes]:
 
 
 def free(device: int, pointer: int) -> None:
-    """Undefined while another process has it open."""
+    """Frees shared GPU memory. The result is undefined while another process has it open."""
     with on_device(device) as runtime:
         runtime.free(pointer)
 
@@ -100,7 +100,7 @@ def close_handle(device: int, pointer: int) -> None:
 
 
 def bytes_from(device: int, pointer: int) -> int:
-    """How far the allocation goes on from a pointer. Only the driver can say, not the runtime."""
+    """Returns the bytes from a pointer to its allocation's end, which only the driver knows."""
     base, size = ctypes.c_uint64(), ctypes.c_size_t()
     with on_device(device):
         status = ctypes.CDLL(_DRIVER).cuMemGetAddressRange_v2(
@@ -118,7 +118,7 @@ def zero(device: int, pointer: int, size: int) -> None:
 
 
 def copy(device: int, target: int, source: int, size: int) -> None:
-    """Into `device`, from it or from another. Work on the source must be over."""
+    """Copies to `device` from any GPU. Work on the source must be over."""
     with on_device(device) as runtime:
         if size:
             runtime.memcpy(target, source, size, runtime.memcpyDefault)
@@ -126,7 +126,7 @@ def copy(device: int, target: int, source: int, size: int) -> None:
 
 
 def download(device: int, target: memoryview, source: int) -> None:
-    """Work on the source must be over."""
+    """Copies from a GPU to the host. Work on the source must be over."""
     with on_device(device) as runtime, _staging_lock:
         pinned, staging = _staging()
         for start in range(0, len(target), _STAGING_BYTES):
@@ -146,7 +146,7 @@ def upload(device: int, target: int, source: memoryview) -> None:
 
 
 def sticky_error() -> str | None:
-    """What has ruined a context of this process, if anything has.
+    """Returns the error that has made a CUDA context of this process unusable, if any.
 
     It asks the driver, which every framework shares, so it needs no CuPy. It loads nothing, makes
     no context and waits for no kernel.
@@ -189,7 +189,7 @@ def _runtime() -> Any:
 
 @cache
 def _staging() -> tuple[int, memoryview]:
-    """Pinned once: pinning each tensor's own pages would take longer than copying them."""
+    """Returns a buffer that is pinned once. Pinning each tensor would be slower than copying."""
     runtime = _runtime()
     pointer = runtime.hostAlloc(_STAGING_BYTES, 1)  # cudaHostAllocPortable: for every device
     return pointer, memoryview((ctypes.c_char * _STAGING_BYTES).from_address(pointer)).cast("B")

@@ -67,7 +67,7 @@ def pointer_to(memory: memoryview | np.ndarray[Any, Any]) -> int:
 
 
 def address_of(view: memoryview) -> int | None:
-    """Where in the heap a view of a block lies; None for any other memory."""
+    """Returns the heap address of a view of a block, or None for any other memory."""
     block: object = view.obj
     if not isinstance(block, Block):
         return None

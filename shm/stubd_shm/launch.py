@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
     @classmethod
     def receive(cls, channel: socket.socket) -> Launch | None:
-        """None once the proxy has closed its end."""
+        """Waits for the next launch. Returns None once the proxy has closed its end."""
         text, descriptors, _, _ = socket.recv_fds(channel, _DATAGRAM_BYTES, _MOST_DESCRIPTORS)
         if not text:
             return None

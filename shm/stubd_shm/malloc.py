@@ -4,7 +4,7 @@ _KEPT_BYTES = 16 << 20
 
 
 def keep_freed_memory() -> None:
-    """Takes a third off the time of a 3 MB BYTES output, and helps any array of that size.
+    """Has malloc keep freed memory, which takes a third off the time of a 3 MB BYTES output.
 
     glibc gives back the top of its heap once that is twice the largest mapped chunk ever freed.
     Freeing one here raises that mark. Unlike `mallopt`, it leaves glibc free to raise it further,

@@ -64,7 +64,7 @@ class RingReader:
         self._freed = freed
 
     def read(self) -> bytes:
-        """All that has been published and not yet read."""
+        """Returns all bytes that have been published and not yet read."""
         size = take_count(self.filled)
         tail = self._tail
         end = tail + size

@@ -1,4 +1,4 @@
-"""Polling for a moment before sleeping, for as long as that pays.
+"""Polls for a moment before sleeping, for as long as polling tends to find something.
 
 Waking a sleeping process costs more than a small request does. A side that has just spoken and
 expects an answer therefore polls first, yielding its core to anything else that can run.

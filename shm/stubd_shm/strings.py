@@ -78,7 +78,7 @@ def _after(first: Any, objects: np.ndarray[Any, Any]) -> list[Any]:
 
 
 def _header_field(objects: np.ndarray[Any, Any], offset: int) -> np.ndarray[Any, Any]:
-    """One machine word out of each object: 2 ns, where a call of type() or len() takes 10 to 20.
+    """Reads one machine word of each object: 2 ns, where type() or len() takes 10 to 20.
 
     An object array is an array of addresses. The caller's must be its own, so that no other thread
     can drop an element meanwhile. `words` spans gaps too, but only the objects' words are read.

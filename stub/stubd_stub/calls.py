@@ -106,7 +106,7 @@ class OutgoingCall:
             timer.cancel()
 
     def take(self) -> InferenceResponse | None:
-        """After a wait: the next response, or None at the end."""
+        """Returns the next response, or None at the end. Call `wait` first."""
         if not self._arrived:
             return None
         response = self._arrived.popleft()
@@ -123,7 +123,7 @@ class OutgoingCall:
             self._connection.link.send((messages.CANCEL_CALL, self._key))
 
     def abandon(self) -> None:
-        """Nobody will read on. The callee runs to its end, as on Triton, and is not held up."""
+        """Drops all further responses. The callee runs to its end unhindered, as on Triton."""
         self._abandoned = True
         self._arrived.clear()
         if not self._ended:
@@ -175,7 +175,7 @@ class OutgoingCall:
 
 
 def _awaits_thread(thread: threading.Thread) -> bool:
-    """Whether it is blocked on something other than the server."""
+    """Whether a thread is blocked on something other than the server."""
     top = sys._current_frames().get(thread.ident or 0)
     if top is None or top.f_globals.get("__name__") not in _WAITING_MODULES:
         return False

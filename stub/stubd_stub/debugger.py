@@ -22,7 +22,7 @@ _ignored: set[str] = set()
 
 
 def handle_breakpoints(instance: str) -> None:
-    """PYTHONBREAKPOINT, if it is set, keeps its meaning."""
+    """Installs the hook for `breakpoint()`. PYTHONBREAKPOINT, if set, keeps its meaning."""
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = partial(_prompt, instance) if os.isatty(0) else _ignore
 
@@ -40,7 +40,7 @@ def _prompt(instance: str, *_arguments: object, **_keywords: object) -> None:
 
     class Debugger(pdb.Pdb):
         def interaction(self, *arguments: Any) -> None:
-            """One prompt at a time, of all the threads and stubs that share the terminal."""
+            """Prompts, taking turns with all the threads and stubs that share the terminal."""
             with _prompting:
                 fcntl.lockf(0, fcntl.LOCK_EX)
                 try:

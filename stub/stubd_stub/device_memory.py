@@ -41,7 +41,7 @@ class DeviceMemory:
     __slots__ = ("_pointer", "device", "is_quiet", "nbytes", "owner")
 
     def __init__(self, device: int, nbytes: int, owner: object, pointer: int = 0) -> None:
-        """A block is taken whole, and has its own pointer."""
+        """If `owner` is a block, the memory is all of that block and needs no `pointer`."""
         self.device = device
         self.nbytes = nbytes
         self.owner = owner

@@ -42,7 +42,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
         return memory
 
     def prefer(self, device: int) -> None:
-        """Has the proxy get ready to put a call's outputs there, if it can."""
+        """Asks the proxy to get ready to put a call's outputs on a GPU, if it can."""
         if device not in self._preferred:
             with suppress(TritonModelException):
                 self._ask("start_gpu", device)
@@ -64,7 +64,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
         return self._attempt(send)
 
     def stop_if_poisoned(self) -> None:
-        """After a failure. The requests in hand stay so, and become those of the crash."""
+        """Has the stub killed, with its requests in hand, if a failure left CUDA unusable."""
         if self._report_poison(self._link.send):
             threading.Event().wait()  # for the proxy to kill this process
 
@@ -74,7 +74,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
         return bool(error)
 
     def _attempt(self, action: Callable[..., Any], *arguments: object) -> Any:
-        """A failure travels in the tensor's place, so its response's other blocks are not lost."""
+        """Runs `action`. A failure is sent in the tensor's place, so other blocks are not lost."""
         try:
             return action(*arguments)
         except (cuda.CudaError, TritonModelException) as error:
@@ -136,7 +136,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
             self._link.send((messages.TELL, "closed_arena", (message[1],)))
 
     def _give_back(self, address: int, busy_device: int | None) -> None:
-        """Runs in a finalizer, where it waits for the device as cudaFree would."""
+        """Releases a block from a finalizer, after waiting for the device as cudaFree would."""
         if busy_device is None or self._link.detached:
             return self._link.post((messages.RELEASE, address))
         self._unfenced.append((address, busy_device))

@@ -36,7 +36,7 @@ class Forks:
         )
 
     def connection(self) -> ProxyConnection:
-        """A child gets a channel of its own, when it first needs one."""
+        """Returns this process's connection. A child opens its own when it first needs one."""
         if self._connection is None:
             with self._connecting:
                 self._connection = self._connection or self._open_channel()

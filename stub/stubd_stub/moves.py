@@ -73,7 +73,7 @@ class Mover(ABC, Generic[B]):
 
     @abstractmethod
     def send_part(self, block: B, start: int, end: int) -> object:
-        """A record's data for a copy of part of a block."""
+        """Copies part of a block, and returns the data field of its record in a message."""
 
     def _track(self, block: B, pointer: int) -> B:
         with self.tracking:

@@ -37,7 +37,7 @@ _MESSAGES = "|".join(
 
 
 def numpy_advice(message: str) -> str:
-    """What to do about an error with this message, or nothing if NumPy 2 is not its cause."""
+    """Returns advice for an error with this message, or "" if NumPy 2 is not its cause."""
     np = sys.modules.get("numpy")
     if np is None or np.__version__.startswith("1."):
         return ""

@@ -1,4 +1,4 @@
-"""A stub as a process: tied to the proxy's life, and leaving word of how it died."""
+"""Ties a stub's life to the proxy's, and records its stacks when it dies."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def reset_signals() -> None:
 
 
 def leave_stopping_to_proxy() -> None:
-    """systemd signals every process of a service, but requests must drain first.
+    """Ignores stop signals: systemd signals every process, but requests must drain first.
 
     A handler rather than SIG_IGN, which programs that the model starts would inherit.
     """
@@ -69,7 +69,7 @@ def record_last_words(descriptor: int) -> None:
 
 
 def forget_last_words() -> None:
-    """In a forked child, whose death is not the stub's."""
+    """Stops recording stacks in a forked child, whose death is not the stub's."""
     os._exit = _real_exit
     faulthandler.unregister(DUMP_SIGNAL)
     faulthandler.enable(sys.__stderr__ or 2)

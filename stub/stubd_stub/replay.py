@@ -39,7 +39,7 @@ def _take_orders(command: socket.socket) -> dict[str, Any]:
 
 
 def _stop_at_start_of(hook: Any) -> None:
-    """By tracing, since an `async def execute` starts later and on another thread."""
+    """Stops in a hook by tracing, as an `async def execute` starts later on another thread."""
     code = getattr(inspect.unwrap(hook), "__code__", None)
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:

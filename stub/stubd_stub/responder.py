@@ -1,4 +1,4 @@
-"""Responses into messages: which outputs go out, and how fast a stream may."""
+"""Turns responses into messages: which outputs go out, and how fast a stream may send."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Responder:
         self.link.send((messages.NEED_CREDIT, key))
 
     def _misnaming(self, tensors: list[Tensor], wanted: Collection[str]) -> str | None:
-        """Says so if dropping the outputs that nobody declared would hide a slip of the pen."""
+        """Returns an error's text if dropping undeclared outputs would hide a misspelt name."""
         made = {tensor._name for tensor in tensors}
         declared = self.outputs or frozenset(wanted)
         strangers = made - declared

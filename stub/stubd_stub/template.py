@@ -1,4 +1,4 @@
-"""A process that has imported NumPy and the stub, and no model's code, and forks stubs on request.
+"""The template: a process that has imported NumPy and the stub, and forks stubs on request.
 
 A stub then starts in milliseconds and shares those 10 MB with its siblings. Each is forked twice:
 its first parent exits at once, and the proxy, a subreaper for that moment, adopts it. So the

@@ -9,7 +9,7 @@ _OUR_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def headline(error: BaseException) -> str:
-    """Type and message, without paths. As in Triton, the type has no module."""
+    """Returns an exception's type and message. As in Triton, the type has no module."""
     summary, advice = _summary(error), _advice(error)
     return f"{summary.removesuffix('.')}. {advice}" if advice else summary
 
@@ -39,7 +39,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _advice(error: BaseException) -> str:
-    """Looks at the error's cause too, since libraries wrap what NumPy raises."""
+    """Returns advice on NumPy 2 for an error or its cause, as libraries wrap NumPy's errors."""
     chain = [error] if error.__cause__ is None else [error, error.__cause__]
     return next(filter(None, (numpy_advice(_summary(each)) for each in chain)), "")
 

@@ -61,7 +61,7 @@ class Transfer(Mover[Block]):
     def describe(
         self, tensors: list[Tensor], to_device: DeviceOutputs, movable: Movable | None = None
     ) -> list[Record]:
-        """Tensors as a message has them. Those left in `movable` are complete after `settle`."""
+        """Turns tensors into a message's records. `settle` completes those left in `movable`."""
         records = []
         for tensor in tensors:
             memory: Any = tensor._memory
@@ -125,5 +125,5 @@ class Transfer(Mover[Block]):
 
 
 def _drop_copy(pointer: int, size: int, _address: int) -> None:
-    """A block that left the heap has died. Its mapping may live on for another block's sake."""
+    """Frees a dead block that had left the heap. Its mapping may live on for another block."""
     linux.drop_pages(pointer, size)

@@ -13,7 +13,7 @@ _NAME = "triton_python_backend_utils"
 
 
 def hand_over_to_triton() -> None:
-    """An import gives whatever is in `sys.modules` when it ends."""
+    """Puts Triton's own module in `sys.modules`, which is what the running import then gives."""
     ours = os.path.realpath(os.path.dirname(os.path.dirname(__file__)))
     spec = PathFinder.find_spec(
         _NAME, [path for path in sys.path if os.path.realpath(path) != ours]

@@ -11,7 +11,7 @@ _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
 
 
 def as_serving_error(error: Exception) -> ServingError:
-    """What a client is told of an exception. A bug's details go to the log only."""
+    """Returns the error to give a client for an exception. A bug's details go to the log only."""
     if isinstance(error, ServingError):
         return error
     if isinstance(error, MemoryError):

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 
 class HelperProcess:
-    """Runs a module of ours, started when it is first needed and again if it has died."""
+    """Runs a module of stubd in a process, started at first need and again if it has died."""
 
     def __init__(
         self,
@@ -20,7 +20,7 @@ class HelperProcess:
         reap: Callable[[subprocess.Popen[bytes]], object],
         *descriptors: int,
     ) -> None:
-        """`reap` waits for a process that was killed. The descriptors are its arguments."""
+        """`reap` waits for a killed process. The module gets `descriptors` as its arguments."""
         self._command = [sys.executable, "-m", module, *map(str, descriptors)]
         self._kind, self._reap, self._descriptors = kind, reap, descriptors
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -56,6 +56,6 @@ class HelperProcess:
 
 
 def channel_to_proxy() -> socket.socket:
-    """For the assistant's own process."""
+    """Returns the helper's end of its socket. Call this in the helper process."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requests drain after a service is told to stop
     return socket.socket(fileno=0)

@@ -15,7 +15,7 @@ _STREAMS = "stdin", "stdout", "stderr"
 
 
 def reset_for_server() -> None:
-    """The least that a server needs, also inside another program. Any thread may call it."""
+    """Resets the least that a server needs, even inside another program. Works on any thread."""
     # The number of a closed stream would go to the next file opened, and prints with it.
     while (null := os.open(os.devnull, os.O_RDWR)) < len(_STREAMS):
         os.set_inheritable(null, True)
@@ -26,7 +26,7 @@ def reset_for_server() -> None:
 
 
 def reset_for_command() -> None:
-    """For the `stubd` command, which has the process to itself. Call it before threads start."""
+    """Resets all state, as the `stubd` command owns its process. Call it before threads start."""
     reset_for_server()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.umask(os.umask(0o077) & 0o077)  # stubd must be able to use the files that it makes
@@ -38,7 +38,7 @@ def reset_for_command() -> None:
 
 
 def _make_blocking(descriptor: int) -> None:
-    """The parent shares the flag and may rely on it, so a pipe or a terminal is opened anew."""
+    """Reopens a pipe or terminal first, since the parent shares O_NONBLOCK and may rely on it."""
     if stat.S_ISFIFO(os.fstat(descriptor).st_mode) or os.isatty(descriptor):
         flags = (os.O_WRONLY if descriptor else os.O_RDONLY) | os.O_NONBLOCK | os.O_NOCTTY
         with suppress(OSError):

@@ -36,12 +36,12 @@ backlog = Backlog(_report_loss)
 
 
 def printable(text: str, spellings: dict[int, str] = _AS_IN_PYTHON) -> str:
-    """Spells out what a terminal would act on. Newlines and tabs stay."""
+    """Escapes the characters that a terminal would act on. Newlines and tabs stay."""
     return text.translate(spellings) if _CONTROL_CHARACTERS.search(text) else text
 
 
 def about(instance: str) -> dict[str, str]:
-    """The `extra` that tags a line with an instance."""
+    """Returns the `extra` argument that tags a log line with an instance's name."""
     return {"instance": instance}
 
 
@@ -95,7 +95,7 @@ class _Handler(logging.Handler):
             queue.start()  # while there is certainly memory for a thread
 
     def createLock(self) -> None:
-        """None: the backlog's thread logs too, and would hold the lock while it waits."""
+        """Makes no lock: the backlog's thread logs too, and would hold it while it waits."""
         self.lock = None
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -131,7 +131,7 @@ def _wait_for_room(descriptor: int) -> None:
 
 
 def write_to_stdout(text: str) -> None:
-    """Never waits. Where the log goes to the same place, the text keeps its place in it."""
+    """Prints without blocking. If the log goes to stdout too, the two stay in order."""
     for handler in log.handlers:
         if isinstance(handler, _Handler) and os.path.sameopenfile(handler.descriptor, 1):
             handler.write(text)
@@ -140,7 +140,7 @@ def write_to_stdout(text: str) -> None:
 
 
 def call_handlers_in_background() -> None:
-    """For a program that embeds the server. The handlers are its own, and may block."""
+    """Moves log handlers to a thread, since those of a program that embeds stubd may block."""
     log.addFilter(_defer)
 
 

@@ -1,4 +1,4 @@
-"""Writes to the log that wait for their reader. A thread makes them, so no event loop waits."""
+"""Queues log writes for a thread to make, so that a slow reader never blocks an event loop."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Backlog:
             self._lost += entries
 
     def start(self) -> None:
-        """If no thread can be had, the next write tries again."""
+        """Starts the writing thread. If no thread can be had, the next write tries again."""
         with self._changed, suppress(RuntimeError):
             self._ends_when_empty = False
             if self._thread is None:

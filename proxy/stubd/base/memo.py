@@ -1,4 +1,4 @@
-"""What was worked out for one request, kept for the next."""
+"""A small bounded cache, for what is worked out for one request and fits the next."""
 
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ class Memo(dict[_Key, _Value]):
         self._weight = 0
 
     def remember(self, key: _Key, value: _Value, weight: int = 1) -> _Value:
-        """An entry that clients can make large weighs as much as that many usual ones."""
+        """Stores and returns a value. Give a large entry the `weight` of that many usual ones."""
         if weight <= _CAPACITY:
             self._weight += weight
             if self._weight > _CAPACITY:

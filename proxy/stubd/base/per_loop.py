@@ -1,4 +1,4 @@
-"""Something that the parts of one server share, such as a descriptor, and no other server does."""
+"""Holds one object for each server in a process, such as a descriptor that its parts share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _Shared = TypeVar("_Shared", bound=_Closable)
 
 
 class PerLoop(Generic[_Shared]):
-    """Each server has an event loop of its own, which is the key here."""
+    """A reference-counted object for each event loop. Every server has a loop of its own."""
 
     def __init__(self, make: Callable[[], _Shared]) -> None:
         self._make = make

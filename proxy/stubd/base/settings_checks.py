@@ -1,4 +1,4 @@
-"""Settings that cannot work, or cannot go together, whether they came as flags or as keywords."""
+"""Finds settings that cannot work or cannot go together, whether given as flags or keywords."""
 
 import os
 import re
@@ -50,7 +50,7 @@ def conflicts(settings: Settings) -> Iterator[str]:
 
 
 def unguarded_apis(settings: Settings) -> Iterator[str]:
-    """A warning for each protocol that leaves open what the other restricts."""
+    """Yields a warning for each protocol that leaves open an API that the other restricts."""
     if not (settings.allow_http and settings.allow_grpc):
         return
     http = "HTTP", "http_restricted_api", "allow_http"

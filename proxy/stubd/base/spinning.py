@@ -17,7 +17,7 @@ class Polling:
         self._until_ns = self._rests = 0
 
     def rest(self) -> None:
-        """Requests overlap, so there is other work for every core: polling would only take it."""
+        """Pauses polling while requests overlap, since it would take a core from real work."""
         self._rests = RESTS_AFTER_OVERLAP
 
     def expect_soon(self, within_ns: int = SPIN_NS) -> None:

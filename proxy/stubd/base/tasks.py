@@ -28,7 +28,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
 def once_a_turn(
     loop: asyncio.AbstractEventLoop, action: Callable[[], object]
 ) -> Callable[[], None]:
-    """A function that has `action` run after this turn of the loop, however often it is called."""
+    """Returns a function that runs `action` once after this loop turn, however often called."""
     is_due = False
 
     def run() -> None:

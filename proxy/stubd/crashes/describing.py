@@ -1,4 +1,4 @@
-"""A crash as a record, which may go to disk, and as a batch, which has the clients' data."""
+"""Turns a crash into a record, which may go to disk, and a batch, which has the clients' data."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_TEXT = 256  # of an id or a name, which a client chooses
 
 
 def record_of(crash: Crash) -> records.Record:
-    """It has no source lines yet, since reading them may block."""
+    """Makes a crash's record, without source lines, since reading those may block."""
     model, folder = crash.model, str(crash.model.folder)
     self_inflicted = crash.cause.kind in ("signal", "exit")
     threads = by_interest(parse_faulthandler(crash.stacks, self_inflicted=self_inflicted), folder)

@@ -26,7 +26,7 @@ def write_privately(path: Path, parts: Iterable[bytes | memoryview]) -> None:
 
 
 def parse_document(text: bytes, kind: str, newest: int, origin: object) -> dict[str, Any]:
-    """`kind` is the value of the key "format"."""
+    """Parses a document whose "format" must be `kind`. `origin` names it in errors."""
     try:
         document: dict[str, Any] = json.loads(text)
         is_newer = document["format_version"] > newest

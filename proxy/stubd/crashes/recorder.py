@@ -78,7 +78,7 @@ class Recorder:
 
 
 def _held_bytes(batch: Batch) -> int:
-    """A view keeps all of its block alive, and several may share one."""
+    """Counts the memory that a batch keeps alive: each whole block that it has a view of."""
     owners = [each.obj if isinstance(each, memoryview) else each for each in batch.data]
     tensors = sum({id(owner): memoryview(owner).nbytes for owner in owners}.values())
     return tensors + (len(repr(batch.requests)) if batch.requests else 0)

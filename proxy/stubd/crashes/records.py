@@ -32,7 +32,7 @@ def crash_folder() -> Path:
 
 
 def record_paths(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Lists the record files in a folder, oldest first."""
     try:
         return sorted(folder.glob("[0-9]*-*-*.json"))
     except OSError:
@@ -51,7 +51,7 @@ def write_record(folder: Path, record: Record) -> None:
 
 
 def index_to_drop(groups: Sequence[str]) -> int:
-    """Which crash to forget, given each one's group, oldest first: the oldest of the most repeated.
+    """Picks the oldest crash of the largest group. `groups` has each crash's, oldest first.
 
     So a crash that recurs all night does not push out the one that happened once.
     """

@@ -28,7 +28,7 @@ class Thread(TypedDict):
 
 
 def parse_faulthandler(text: str, *, self_inflicted: bool) -> list[Thread]:
-    """Unless the death was `self_inflicted`, the "current" thread only took the proxy's signal."""
+    """Parses stacks. Unless `self_inflicted`, the "current" thread only took a signal."""
     threads: list[Thread] = []
     for line in text.splitlines():
         if heading := _HEADING.fullmatch(line):
@@ -57,7 +57,7 @@ def is_model_code(frame: Frame, model_folder: str) -> bool:
 
 
 def by_interest(threads: list[Thread], model_folder: str) -> list[Thread]:
-    """The thread that died, then those in one of the model's hooks, then others in its code."""
+    """Sorts threads: the one that died, those in a model's hook, then others in its code."""
 
     def rank(thread: Thread) -> tuple[bool, ...]:
         own = [each["function"] for each in thread["frames"] if is_model_code(each, model_folder)]
@@ -68,7 +68,7 @@ def by_interest(threads: list[Thread], model_folder: str) -> list[Thread]:
 
 
 def culprit(thread: Thread, model_folder: str) -> Frame | None:
-    """The innermost frame of the model's own code, or else of a library that it runs."""
+    """Returns the innermost frame of the model's code, or else of a library that it runs."""
     frames = thread["frames"]
     own = [frame for frame in frames if is_model_code(frame, model_folder)]
     if not own and thread["current"]:
@@ -77,7 +77,7 @@ def culprit(thread: Thread, model_folder: str) -> Frame | None:
 
 
 def add_source_lines(threads: list[Thread]) -> None:
-    """Reads each file afresh: `linecache` would remember a model from before its last edit."""
+    """Adds each frame's source. `linecache` is avoided, as it would keep an edited file."""
     frames = [frame for thread in threads for frame in thread["frames"]]
     files = {path: _lines_of(path) for path in {frame["file"] for frame in frames}}
     for frame in frames:

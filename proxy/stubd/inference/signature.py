@@ -64,7 +64,7 @@ def _converted(shape: Shape, old: Shape, new: Shape) -> Shape:
 
 
 def element_count(name: str, shape: Sequence[int], model_name: str) -> int:
-    """Refuses shapes that no array can have."""
+    """Counts a shape's elements, and refuses a shape that no array can have."""
     if len(shape) > MAX_RANK:
         problem = f"has {len(shape)} dimensions; the most is {MAX_RANK}"
     elif any(size < 0 for size in shape):
@@ -77,7 +77,7 @@ def element_count(name: str, shape: Sequence[int], model_name: str) -> int:
 
 
 def form_of(request: Request) -> Hashable:
-    """All that decides whether a request fits a model, apart from its data."""
+    """Returns all that decides whether a request fits a model, apart from its data."""
     form: tuple[object, ...] = request.envelope.outputs or ()
     if len(inputs := request.inputs) == 1:
         return form, inputs[0][:3]
@@ -85,7 +85,7 @@ def form_of(request: Request) -> Hashable:
 
 
 def _weight_of_form(request: Request) -> int:
-    """A request may name an output many times over, and an open model's tensors by any name."""
+    """Weighs a form for the cache, since a client can send very many or very long names."""
     names = [*(request.envelope.outputs or ()), *(tensor[0] for tensor in request.inputs)]
     return 1 + (sum(map(len, names)) + _DESCRIPTION_BYTES * len(names)) // _USUAL_FORM_BYTES
 
@@ -214,7 +214,7 @@ class Signature:
         return rows
 
     def _check_input(self, name: str, datatype: str, shape: Shape) -> Shape:
-        """The shape that the model will see."""
+        """Checks one input, and returns the shape that the model will see."""
         if datatype not in BY_NAME:
             raise unknown_datatype(name, datatype, self._model)
         if self.is_open:

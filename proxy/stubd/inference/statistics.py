@@ -50,7 +50,7 @@ class Statistics:
         return sum(totals[0] for totals in self._batches.values())
 
     def durations(self) -> dict[str, tuple[int, int]]:
-        """Requests and total ns, for each phase. A batch's time counts for each of its requests."""
+        """Returns each phase's requests and total ns. A batch's time counts for every request."""
         computed, *phases = (
             sum(requests * totals[index] for (_, requests), totals in self._batches.items())
             for index in range(1 + len(COMPUTE_PHASES))

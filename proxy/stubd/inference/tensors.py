@@ -26,5 +26,5 @@ def from_values(name: str, datatype: str, shape: tuple[int, ...], values: list[A
 
 
 def detached(tensor: Tensor) -> Tensor:
-    """A copy outside the heap: each stub that is given it then gets a block of its own."""
+    """Copies a tensor out of the heap, so that each stub that is given it gets its own block."""
     return *tensor[:3], bytes(tensor[3])

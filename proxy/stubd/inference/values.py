@@ -61,7 +61,7 @@ class WrongType(ServingError):
 
 
 def pack(subject: str, datatype: str, values: list[Any], types: set[type]) -> bytes | memoryview:
-    """The data of a tensor. `subject` names it in errors, and `types` are those of the values."""
+    """Returns a tensor's data. `subject` names it in errors; `types` are those of the values."""
     for each in types:
         if not _takes(datatype, each):
             raise _wrong_type(subject, datatype, values)
@@ -102,7 +102,7 @@ def pack_if_numbers(datatype: str, values: list[Any]) -> bytes | None:
 
 
 def pack_typed(subject: str, datatype: str, values: Any) -> bytes | memoryview:
-    """`pack` for a protobuf field, whose values have the right type but up to 32 bits."""
+    """Packs a protobuf field, whose values have the right type but may have up to 32 bits."""
     if datatype == "BYTES":
         return pack(subject, datatype, list(values), {bytes})
     storage = BY_NAME[datatype].storage
@@ -115,13 +115,13 @@ def pack_typed(subject: str, datatype: str, values: Any) -> bytes | memoryview:
 
 
 def datatype_for(types: Collection[type]) -> str:
-    """For values that go to a model which declares no inputs."""
+    """Picks the datatype for values that go to a model which declares no inputs."""
     fitting = (name for name in _UNDECLARED if all(_takes(name, each) for each in types))
     return next(fitting, "FP64") if types else "FP64"
 
 
 def as_objects(subject: str, nested: object) -> Array:
-    """A value, or lists of values to any depth, as an array of the same Python objects."""
+    """Turns a value, or lists of values to any depth, into an array of the same objects."""
     try:
         array = np.array(nested, object)
         types = set(map(type, array.ravel().tolist()))
@@ -140,7 +140,7 @@ def finite_float(text: str) -> float:
 
 
 def as_numbers(datatype: str, data: bytes | memoryview) -> Array:
-    """The elements of a numeric tensor, flat. BF16 is widened to FP32."""
+    """Returns the elements of a numeric tensor, flat. BF16 is widened to FP32."""
     if datatype == "BOOL":
         return np.frombuffer(data, np.uint8).astype(bool)  # true is any byte but 0, not only 1
     array = np.frombuffer(data, BY_NAME[datatype].storage)
@@ -149,7 +149,7 @@ def as_numbers(datatype: str, data: bytes | memoryview) -> Array:
 
 @lru_cache(256)
 def struct_for(datatype: str, count: int) -> struct.Struct:
-    """BF16 has the layout of FP32 here."""
+    """Returns the layout of `count` elements. BF16 has the layout of FP32 here."""
     return struct.Struct(f"<{count}{_STRUCT_CODES[datatype]}")
 
 
@@ -175,7 +175,7 @@ def _rounded_to_bf16(floats: bytes) -> bytes:
 
 
 def _first_misfit(datatype: str, numbers: list[Any]) -> int:
-    """By halves: trying a million values one at a time would take seconds."""
+    """Finds the first number out of range by bisection: a million tries would take seconds."""
     start, end = 0, len(numbers)
     while end - start > 1:
         middle = (start + end) // 2

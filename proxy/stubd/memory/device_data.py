@@ -21,7 +21,7 @@ def cuda_errors() -> Iterator[None]:
 
 
 class Allocation(Protocol):
-    """An arena of a pool, or a client's region."""
+    """GPU memory that tensors lie in: an arena of a pool, or a client's region."""
 
     device: int
 
@@ -30,7 +30,7 @@ class Allocation(Protocol):
 
 
 class DeviceData:
-    """Stands where a host tensor has a memoryview, and like one keeps its block alive."""
+    """A GPU tensor's data. Like a host tensor's memoryview, it keeps its block alive."""
 
     __slots__ = ("_release", "_size", "_whole", "allocation", "offset")
 
@@ -93,7 +93,7 @@ def copy_to_host(target: memoryview, source: bytes | memoryview | DeviceData) ->
 
 
 def first_bytes(data: bytes | memoryview | DeviceData, count: int) -> bytes:
-    """For the handling of a crash, which must go on even if the GPU is what failed."""
+    """Returns the start of a tensor's data, or nothing if its GPU has failed."""
     try:
         return bytes(data[:count])
     except ServingError:

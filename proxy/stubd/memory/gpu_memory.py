@@ -35,7 +35,7 @@ class GpuMemory:
         self._arena_numbers = itertools.count()
 
     async def start(self, device: int) -> Pool:
-        """Importing CuPy and making a context take seconds, which the loop cannot spare."""
+        """Returns a GPU's pool. The first call starts CUDA in a thread, as that takes seconds."""
         if device not in self.pools:
             with cuda_errors():
                 await asyncio.to_thread(cuda.synchronize, device)
@@ -56,13 +56,13 @@ class GpuMemory:
             await pool.shrinking.until(lambda: not pool.is_shrinking, deadline - loop.time())
 
     def copy(self, data: Any, device: int) -> Any:
-        """A block of a started device's pool, with the same bytes as any tensor's data."""
+        """Copies a tensor's data into a new block of a GPU's pool. The pool must be started."""
         block = self.pools[device].allocate(len(data))
         block.fill_from(data)
         return block
 
     def host_copy(self, data: memoryview | DeviceData) -> bytes | memoryview:
-        """In the form that a stub is given without another copy."""
+        """Copies data to the host, in a form that a stub can be given without another copy."""
         if len(data) <= INLINE_BYTES:
             return bytes(data)
         block = self._host.allocate(len(data)).data
@@ -74,7 +74,7 @@ class GpuMemory:
         return (*tensor[:3], self.host_copy(data)) if isinstance(data, DeviceData) else tensor
 
     def admit(self, request: Request, *, takes_device: bool) -> None:
-        """Puts a request's inputs where its model can have them, and has them to itself."""
+        """Moves a request's inputs to memory that its model can use and no client can change."""
         request.inputs = [self._admitted(tensor, takes_device) for tensor in request.inputs]
         request.may_be_on_device = takes_device
 
@@ -85,7 +85,7 @@ class GpuMemory:
         ]
 
     def preferably_on(self, device: int, tensor: Tensor) -> Tensor:
-        """The tensor as it is, if it cannot be moved there."""
+        """Returns the tensor on that GPU, or unchanged if it cannot be moved there."""
         data: object = tensor[3]
         is_there = isinstance(data, DeviceData) and data.device == device
         if is_there or tensor[1] == "BYTES" or device not in self.pools:

@@ -71,7 +71,7 @@ class Pool:
         return any(arena.is_closing for arena in self.arenas.values())
 
     def allocate(self, size: int) -> DeviceData:
-        """A block that still holds whatever its last user left there."""
+        """Returns a block, which still holds whatever its last user left there."""
         rounded = _round_up(size or 1, cuda.ALIGNMENT)
         self._collect()
         for arena in self.arenas.values():

@@ -29,7 +29,7 @@ class Segments:
                 path.unlink(missing_ok=True)
 
     def create(self, suffix: str = "") -> tuple[str, int]:
-        """A new, empty, owner-only segment: its name and a descriptor that holds its lock."""
+        """Creates an empty, owner-only segment. Returns its name and a descriptor that locks it."""
         self._made += 1
         name = f"{self.stem}.{suffix or self._made}"
         try:

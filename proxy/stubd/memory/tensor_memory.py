@@ -65,7 +65,7 @@ class Zone:
         return block.data
 
     def retire(self) -> None:
-        """The stub is dead: gives back every page outside the blocks that it had handed over."""
+        """Frees a dead stub's pages, except those of the blocks that it had handed over."""
         self._tell_free = None
         start = self.number * ZONE_BYTES
         for address, size in sorted(self._sizes.items()):

@@ -44,7 +44,7 @@ class Collector:
         self._next_sample_ns = 0
 
     def add_layers(self, model: Model, cache: Callable[[Request], None] | None) -> None:
-        """Adds the layers that the options ask for, and the cache's, which it may have to time."""
+        """Adds a model's metrics layers and its cache layer, timed if summaries are on."""
         bounds = first_response_bounds(model.config)
         if self._options.histogram_latencies and model.decoupled:
             histogram = self._first_responses[model] = Histogram(bounds)
@@ -71,7 +71,7 @@ class Collector:
         return page.as_bytes()
 
     def _on_executed(self, request: Request, times: Times) -> None:
-        """Statistics outlive a reload, so this may be for either load's request."""
+        """Finds the summaries by request, since two loads of a model share their statistics."""
         if request.served_by is not None:
             self._summaries[request.served_by].on_executed(request, times)
 

@@ -1,4 +1,4 @@
-"""The values of models' own metrics. They are kept here so that they outlive any one stub."""
+"""Holds the metrics that models define. The proxy keeps the values, so they outlive any stub."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Family:
     name: str
     kind: str  # "counter", "gauge" or "histogram"
     series: dict[Labels, Series] = field(default_factory=dict)
-    # The first that each of its users gave. The oldest is shown, so a reload can change it.
+    # Each model's first description. The oldest is shown, so a reload can change it.
     descriptions: dict[Account, str] = field(default_factory=dict)
 
 
@@ -47,7 +47,7 @@ class CustomMetrics:
         return self._accounts[model]
 
     def close_account(self, model: object) -> None:
-        """On a reload the new model has opened its series by now, so they keep their values."""
+        """Drops a model's metrics. A reloaded model has opened its own by now, so values stay."""
         if account := self._accounts.pop(model, None):
             account.close_all()
 
@@ -63,7 +63,7 @@ class CustomMetrics:
 
 
 class Account:
-    """What the stubs of one model have opened. A dead stub's share stays until the model goes."""
+    """The metrics that one model's stubs have opened. A dead stub's stay until the unload."""
 
     def __init__(self, families: dict[str, Family]) -> None:
         self._families = families
@@ -120,7 +120,7 @@ class Account:
                 del self._families[family.name]
 
     def _check_free(self, name: str, kind: str) -> None:
-        """Prometheus cannot tell two families' samples apart if they have one name."""
+        """Refuses a family whose samples would have the same name as another family's."""
         wanted = sample_names(name, kind)
         built_in = [(other, other_kind) for other, (other_kind, _) in BUILT_IN.items()]
         custom = [(each.name, each.kind) for each in self._families.values() if each.name != name]

@@ -14,7 +14,7 @@ _SIGNIFICANT_BITS = 8  # values are then at most 0.8% too low
 
 
 class Summary:
-    """The count and the sum are of all time, and the quantiles of the last minute."""
+    """A Prometheus summary: the count and sum of all time, and quantiles of the last minute."""
 
     def __init__(self) -> None:
         self.count = self.total_ns = 0

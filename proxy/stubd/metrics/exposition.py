@@ -21,18 +21,18 @@ _SUFFIXES = {"histogram": ("_count", "_sum", "_bucket"), "summary": ("_count", "
 
 
 def sample_names(name: str, kind: str) -> set[str]:
-    """Every name that a family takes up on the page."""
+    """Returns every name that a family takes up on the page."""
     return {name, *(name + suffix for suffix in _SUFFIXES.get(kind, ()))}
 
 
 class Page:
-    """Samples may come in any order; each family's end up together."""
+    """One scrape's text. Samples may be added in any order, and are grouped by family."""
 
     def __init__(self) -> None:
         self._families: dict[str, list[str]] = {}
 
     def declare(self, name: str, kind: str, description: str) -> None:
-        """Needed only for a family that is not built in."""
+        """Gives a family its type and help. A built-in family needs no such call."""
         text = description.translate(_HELP_ESCAPES)
         self._families[name] = [f"# HELP {name} {text}\n", f"# TYPE {name} {kind}\n"]
 

@@ -1,4 +1,4 @@
-"""What `--metrics-config` can say."""
+"""Parses and checks `--metrics-config`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class MetricsOptions:
 
 
 def _quantiles(text: str) -> tuple[float, ...]:
-    """Ranks are exact here, so the error that Triton takes after each colon is always met."""
+    """Parses QUANTILE:ERROR pairs. ERROR is ignored, since stubd's ranks are exact."""
     try:
         quantiles = sorted({float(pair.partition(":")[0]) for pair in text.split(",")})
     except ValueError:

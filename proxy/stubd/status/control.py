@@ -1,6 +1,6 @@
 """The control socket, both ends: a line of JSON asks, and a line of JSON and any bytes answer.
 
-Its address is abstract, so it vanishes with the server however that ends. Such an address has no
+The address is abstract, so it vanishes with the server however that ends. Such an address has no
 permissions, so each end asks the kernel who the other is and talks only to its own user.
 """
 
@@ -61,7 +61,7 @@ async def listen(name: str, run: Callable[[str, str], Awaitable[Answer]]) -> asy
 def ask(
     name: str, command: str, argument: str, seconds: float | None
 ) -> Iterator[tuple[Any, BinaryIO]]:
-    """The answer's value, and the bytes that follow it. OSError if the server gives none."""
+    """Yields the answer's value and the stream after it. Raises OSError if no answer comes."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(seconds)
         connection.connect(f"\0{name}")

@@ -16,7 +16,7 @@ FAULTY_STATES = {"restarting", "failed", "unresponsive", "stopped", "dead"}
 
 
 def health_of(server: RunningServer) -> dict[str, Any]:
-    """One element of "servers" in `stubd health --json`."""
+    """Returns one element of "servers" in `stubd health --json`."""
     snapshot = server.snapshot
     models = [_model_health(server, model) for model in snapshot["models"]]
     if server.hang:

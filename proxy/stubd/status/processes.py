@@ -1,4 +1,4 @@
-"""What the kernel says of a process, which holds true when no proxy is there to notice."""
+"""Reads a process's state from the kernel, which works even when its proxy is hung."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SIGKILL_BIT = 1 << signal.SIGKILL - 1
 
 
 def pid_namespace() -> int:
-    """Containers of one pod share /dev/shm, while a pid means something else in each."""
+    """Identifies this pid namespace. A pod's containers share /dev/shm, but not their pids."""
     return os.stat("/proc/self/ns/pid").st_ino
 
 

@@ -1,4 +1,4 @@
-"""Finding this user's servers on this host, and asking things of them."""
+"""Finds this user's servers on this host, and sends them commands."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class RunningServer:
         return [model for model in self.snapshot["models"] if model["name"] == name]
 
     def refresh(self) -> None:
-        """Has a proxy that runs bring the snapshot up to date, and notes one that does not."""
+        """Asks the proxy for a fresh snapshot, and sets `hang` if the proxy is not running."""
         if self.shares_our_pids and condition(self.pid) == "stopped":
             self.hang = f"is stopped by a signal; `kill -CONT {self.pid}` resumes it"
             return
@@ -70,7 +70,7 @@ class RunningServer:
 
 
 def posted_servers(pid: int | None = None) -> list[RunningServer]:
-    """Live servers as their boards have them, oldest first."""
+    """Lists live servers as their status segments describe them, oldest first."""
     servers = []
     pattern = f"{'*' if pid is None else pid}-*.{status_segment.SUFFIX}"
     for path, descriptor in segments.own_segments(pattern):
@@ -90,7 +90,7 @@ def find_servers(pid: int | None = None) -> list[RunningServer]:
 
 
 def reachable(address: str) -> str:
-    """A listener's URL or address, with loopback in place of "every interface"."""
+    """Returns a listener's URL or address with loopback in place of "every interface"."""
     return re.sub(r"(^|//)0\.0\.0\.0:", r"\g<1>127.0.0.1:", address).replace("[::]", "[::1]")
 
 

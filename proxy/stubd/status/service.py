@@ -1,4 +1,4 @@
-"""The server's side of the `stubd` command: the board, the control socket, the crash recorder."""
+"""The server's side of the `stubd` command: status segment, control socket and crash recorder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from stubd.stubs.supervisor import Supervisor
 
 _BEAT_SECONDS = 0.5
 _MOST_IDS = 20
-_SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the board
+_SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the snapshot
 
 
 class StatusService:
@@ -51,7 +51,7 @@ class StatusService:
         supervisor.crashes.listeners += [self._recorder.record, self._on_crash]
 
     async def open(self) -> None:
-        # The socket first: its name is a secret until the board shows it, so nobody can take it.
+        # The socket first: its name is a secret until the segment shows it, so nobody can take it.
         self._listener = await control.listen(self._supervisor.segments.stem, self._run_command)
         try:
             self._segment = self._supervisor.segments.create(status_segment.SUFFIX)
@@ -115,7 +115,7 @@ class StatusService:
         raise ServingError(control.UNKNOWN_REQUEST)
 
     async def _restart(self, name: str) -> str | None:
-        """Answers with what went wrong, if anything. The restart outlasts whoever asked for it."""
+        """Restarts a model, even if the asker leaves. Returns what went wrong, if anything."""
         repository = self._repository
         if repository.stopping:
             raise shutting_down()

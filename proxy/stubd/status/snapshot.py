@@ -1,4 +1,4 @@
-"""A server's models and instances as the proxy sees them, for the status board."""
+"""Describes a server's models and instances, for the status segment."""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
-"""The status board: a segment on which a server posts a snapshot of itself twice a second.
+"""The status segment: shared memory to which a server writes a snapshot twice a second.
 
     0          4        8       12              20                 20 + length
     +----------+--------+-------+---------------+------------------+
     | version  | length | crc32 | heartbeat ns  | snapshot as JSON |      little-endian
     +----------+--------+-------+---------------+------------------+
 
-It is posted with one `pwrite`, so a server that is stopped never leaves half of one. A reader may
+A snapshot is written with one `pwrite`, so a stopped server never leaves half of one. A reader may
 still overlap the write; the checksum, over the heartbeat and the snapshot, tells it to read again.
 """
 
@@ -39,7 +39,7 @@ def post(descriptor: int, snapshot: bytes) -> None:
 
 
 def read(descriptor: int) -> tuple[Snapshot, float] | None:
-    """The snapshot and its age in seconds; None if none has been posted."""
+    """Returns the snapshot and its age in seconds, or None if none has been posted."""
     for _ in range(_TRIES):
         data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
         if len(data) < _HEADER.size:

@@ -72,7 +72,7 @@ class Forker:
         return reader
 
     def fork(self, launch: Launch) -> int:
-        """The new stub's pid. It is our child. This takes a few milliseconds, as a spawn does."""
+        """Forks a stub as a child of the proxy, and returns its pid. Blocks for a few ms."""
         try:
             with _adopting_orphans():
                 launch.send(self._socket)
@@ -85,7 +85,7 @@ class Forker:
         return pid
 
     def failure(self) -> StubDied:
-        """It counts as a death, so that one `kill` does not fail the requests that wait."""
+        """Describes the template's death as a StubDied, so that waiting requests are not failed."""
         last_words = "".join(f": {line}" for line in list(self.output.last_lines)[-1:])
         return StubDied(f"the process that starts stubs has failed{last_words}")
 
@@ -104,7 +104,7 @@ class Forker:
             self.started.set_result(None)
 
     def _on_readable(self) -> None:
-        """It speaks unasked only once. After that, a readable socket is a closed one."""
+        """The template sends one message unasked, to say that it is ready. Any more is EOF."""
         if self.started.done() or not self._socket.recv(16):
             self.close()
         else:
@@ -112,7 +112,7 @@ class Forker:
 
     @contextmanager
     def wanted(self) -> Iterator[None]:
-        """Keeps it meanwhile, and for a while after, since stubs tend to be wanted in bursts."""
+        """Keeps the template alive in the block and a while after, as stubs come in bursts."""
         self._waiting += 1
         if self._idle_timer is not None:
             self._idle_timer.cancel()
@@ -131,7 +131,7 @@ class Forkers:
         self._lifeline: int | None = None  # the writing end, which all stubs share
 
     async def ready_for(self, environment: Environment) -> Forker:
-        """Call `fork` on it before the next `await`."""
+        """Returns an environment's forker. Call its `fork` before the next `await`."""
         variables = frozenset(environment.variables.items())
         directory = os.readlink("/proc/self/cwd")  # unlike getcwd, fine if it has been removed
         key = environment.python, environment.packages, variables, directory
@@ -159,7 +159,7 @@ class Forkers:
 
 @contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    """Only for a moment: a lasting subreaper would have to reap whatever models leave behind."""
+    """Makes the proxy a subreaper briefly. A lasting one would have to reap models' orphans."""
     with _adoption:
         before = ctypes.c_int()
         linux.libc.prctl(_GET_CHILD_SUBREAPER, ctypes.byref(before), 0, 0, 0)

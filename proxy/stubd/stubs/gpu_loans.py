@@ -1,4 +1,4 @@
-"""One process's dealings with the pools. See "the life of a GPU block" in pool.py."""
+"""Lends GPU blocks to one process. See "the life of a GPU block" in memory/gpu_pool.py."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Borrower:
         return self._link.lend_device(block)
 
     def on_opened(self, device: int, number: int) -> None:
-        """It has a block of that arena until a later message, so the arena is still there."""
+        """Notes that the process opened an arena. It still has a block, so the arena exists."""
         arena = self._open[number] = self._memory.pools[device].arenas[number]
         arena.importers.add(self._tell_to_close)
 

@@ -1,7 +1,7 @@
 """Replaces the largest stub before the kernel would kill the whole container for its sake.
 
 With `memory.oom.group`, which Kubernetes sets from 1.28 on, the out-of-memory killer takes every
-process of a cgroup at once, whatever their scores. Elsewhere it takes one stub, and this is idle.
+process of a cgroup at once, whatever their scores. Elsewhere the kernel takes one stub by itself.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ def _fatal_cgroups() -> list[Path]:
 
 
 def _room_in(cgroup: Path) -> _Room | None:
-    """None if it has no limit. The limit is read each time, since a pod can be resized."""
+    """Measures a cgroup's room; None if unlimited. The limit is reread, as pods can be resized."""
     try:
         limit = int((cgroup / "memory.max").read_text())
         used = int((cgroup / "memory.current").read_text())
@@ -114,7 +114,7 @@ def _free_swap(cgroup: Path) -> int:
 
 
 def _private_bytes_by_group(groups: set[int]) -> Counter[int]:
-    """A stub's workers and subprocesses are in its process group, and die with it."""
+    """Sums memory by process group, since a stub's children are in its group and die with it."""
     sizes: Counter[int] = Counter()
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):

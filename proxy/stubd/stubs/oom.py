@@ -17,7 +17,7 @@ _SCORE_ABOVE_PROXY, _HIGHEST_SCORE = 500, 1000
 
 
 def offer_to_oom_killer(pid: int) -> None:
-    """Short of memory, the kernel should pick a stub and spare the proxy.
+    """Raises a stub's OOM score, so that the kernel kills a stub and spares the proxy.
 
     The score is relative, since Kubernetes starts a pod's processes at anything from -997 to 1000.
     """
@@ -31,7 +31,7 @@ def offer_to_oom_killer(pid: int) -> None:
 
 
 class OomKills:
-    """The kernel does not name its victims, but it counts them."""
+    """Tracks the kernel's count of out-of-memory kills. The kernel does not name its victims."""
 
     def __init__(self) -> None:
         self._counter = next(filter(os.path.exists, _counters()), _HOST_COUNTER)
@@ -60,7 +60,7 @@ def own_cgroups() -> dict[str, str]:
 
 
 def _counters() -> Iterator[Path]:
-    """These come first: the host's count rises with every other container's kills too."""
+    """Yields this cgroup's counters. The host's would rise with other containers' kills too."""
     paths = own_cgroups()
     if "memory" in paths:
         yield CGROUPS / "memory" / paths["memory"] / "memory.oom_control"

@@ -1,4 +1,4 @@
-"""What a stub prints and logs: into the server's log, with the last lines kept for a crash report.
+"""Copies a stub's output to the server's log, and keeps the last lines for a crash report.
 
 A few entries are logged in one turn of the event loop. While more are waiting, or the log has no
 room for this instance, the pipe is not read. It then fills up, and only that stub waits.
@@ -98,7 +98,7 @@ class Output:
         self.last_lines += (text[:_KEPT_LINE_LENGTH] for _, text in new[-_KEPT_LINES:])
 
     def _log_waiting(self, began: float) -> None:
-        """`began` is the thread's CPU time at the start of this turn's work."""
+        """Logs one turn's entries. `began` is the thread's CPU time at the start of the turn."""
         waiting = self._waiting
         if self._pause is not None or not waiting:
             return

@@ -43,7 +43,7 @@ class OutputParser:
             yield from _printed(_take_text(self.unfinished, keep=PIPE_BUF))
 
     def finish_line(self) -> Iterator[Entry]:
-        """Call it only when the pipe is empty, since then no piece is half read."""
+        """Ends the unfinished line. The pipe must be empty, so that no record is half read."""
         return _printed(_take_text(self.unfinished))
 
     def finish(self) -> Iterator[Entry]:

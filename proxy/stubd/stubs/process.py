@@ -70,7 +70,7 @@ class Process:
         self._loop.add_reader(self._pidfd, self._reap)
 
     def private_bytes(self) -> int:
-        """Resident memory, less the files and shared memory that it has mapped."""
+        """Returns the stub's resident memory, less mapped files and shared memory."""
         usage = self._usage.memory_info()
         return int(usage.rss - usage.shared)
 
@@ -79,7 +79,7 @@ class Process:
         return float(times.user + times.system)
 
     def is_stopped(self) -> bool:
-        """By SIGSTOP or the like. A debugger's stop does not count."""
+        """Whether a signal such as SIGSTOP has stopped the stub. A debugger's stop is ignored."""
         return self._usage.status() == psutil.STATUS_STOPPED
 
     def wants_core(self) -> bool:
@@ -116,7 +116,7 @@ class Process:
             return 0
 
     def _reap_orphans(self) -> None:
-        """Its workers fall to us if we are a container's first process, or were adopting."""
+        """Reaps the stub's workers, which the proxy inherits if it is pid 1 or a subreaper."""
         if not psutil.pid_exists(self.pid):  # else the number is now another group's
             with suppress(ChildProcessError):
                 while os.waitpid(-self.pid, os.WNOHANG)[0]:

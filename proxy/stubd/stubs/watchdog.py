@@ -1,4 +1,4 @@
-"""Looks at one stub now and then: its health flag, its time limits and its memory."""
+"""Checks a stub at intervals: its health flag, its time limits and its memory."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _COMPUTING_PATIENCE = 10
 
 
 class Watchdog:
-    """It counts its own ticks, not the clock: time that the whole server is frozen is free."""
+    """Kills or retires a faulty stub. It counts ticks, so a frozen server's time is not counted."""
 
     def __init__(self, stub: Stub) -> None:
         self._stub = stub
@@ -105,7 +105,7 @@ class Watchdog:
         return max([self._streams_silent, *self._batch_ages.values()])
 
     def _unanswered_seconds(self) -> float:
-        """The seconds of silence that count against a stub. One with work may hold the GIL."""
+        """Returns how long an idle stub has ignored its flag. A busy stub may hold the GIL."""
         stub = self._stub
         answered = stub.link.channel.health.take_answer()
         if self._stopped or not answered:

@@ -1,4 +1,4 @@
-"""Following a request through the steps and calls that it leads to, for traces and for timings.
+"""Follows a request through the steps and calls that it leads to, for traces and for timings.
 
 A step or a call starts with its caller's `trace`. At its model, it gets one of its own.
 """
@@ -12,7 +12,7 @@ from stubd.inference.statistics import Times
 
 
 class Followed(ABC):
-    """One request at one model. Its times are those of the monotonic clock, in ns."""
+    """A request that is being followed at one model. Times are monotonic nanoseconds."""
 
     context: str | None = None  # for the model's request.trace().get_context()
 
@@ -31,11 +31,11 @@ class Followed(ABC):
 
     @abstractmethod
     def _executed(self, queued_ns: int, times: Times) -> None:
-        """This may come after the request's end: a stub reports a batch when `execute` returns."""
+        """Records one execution. A stub reports it when `execute` returns, maybe after the end."""
 
     @abstractmethod
     def _on_response(self, request: Request, response: Response) -> None:
-        """Must pass the response to `_onward`."""
+        """Records a response, and must pass it to `_onward`."""
 
 
 def on_executed(request: Request, times: Times) -> None:

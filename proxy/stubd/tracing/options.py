@@ -1,4 +1,4 @@
-"""What `--trace-config` and the trace API can say."""
+"""Parses and checks `--trace-config` and the settings of the trace API."""
 
 from __future__ import annotations
 

@@ -22,13 +22,13 @@ class Sampler:
         return self._settings[_SERVER] | self._settings.get(model, {})
 
     def update(self, model: str, changes: Mapping[str, int | None]) -> None:
-        """None clears: a model follows the server again, and the server its flags."""
+        """Applies changes. None resets a model's setting to the server's, and that to its flag."""
         merged = {**self._settings.get(model, {}), **changes}
         kept = {key: value for key, value in merged.items() if value is not None}
         self._settings[model] = {**self._initial, **kept} if model == _SERVER else kept
 
     def takes_next(self, model: str) -> bool:
-        """Counts one request, and says whether it is its turn."""
+        """Counts one request, and returns whether to trace it."""
         rate_owner, count_owner = (
             model if key in self._settings.get(model, ()) else _SERVER
             for key in ("trace_rate", "trace_count")

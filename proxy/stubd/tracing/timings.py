@@ -24,7 +24,7 @@ _SECONDS_FOR_LATE_REPORTS = 0.1
 
 
 class Timings:
-    """The caller of a client's request."""
+    """Collects the rows for one client's request, which has this as its first `trace`."""
 
     context = None
 

@@ -36,7 +36,7 @@ class Tracer:
             log.info("nothing is traced until the trace level is set to TIMESTAMPS")
 
     def add_layer(self, model: Model) -> None:
-        """A model that is not traced itself still has the layer, for calls from one that is."""
+        """Adds or removes a model's layer. Even an untraced model needs it, for traced callers."""
         self._models.add(model)
         model.layers = [layer for layer in model.layers if layer != self._follow]
         if self._timing_review or (self._spans is not None and self._sampler.is_on):
@@ -45,7 +45,7 @@ class Tracer:
             model.statistics.watchers.discard(on_executed)
 
     def time(self, request: Request) -> None:
-        """Has a request that is about to go to its model answered with its timings."""
+        """Marks a request, before it goes to its model, to be answered with its timings."""
         request.trace = Timings(self._timings)
         if self._timing_review is None:
             self._set_timing(True)
@@ -75,7 +75,7 @@ class Tracer:
             self._spans.close()
 
     def _follow(self, request: Request) -> None:
-        """The layer. Until it has run, `request.trace` is that of the caller, if there is one."""
+        """Replaces `request.trace`, the caller's if there is one, with the request's own."""
         if caller := request.trace or self._spans:
             request.trace = caller.follow(request)
 

@@ -22,7 +22,7 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    """False for a model that does not exist, too."""
+    """Whether a model can serve requests. False for a model that does not exist."""
     name = text_argument("model_name", model_name)
     version = text_argument("model_version", model_version)
     return bool(context.connection("is_model_ready").ask("is_model_ready", name, version))

@@ -44,7 +44,7 @@ class TritonError:
 
 
 def text_argument(name: str, value: object) -> str:
-    """Triton's native classes take bytes wherever they take a string."""
+    """Returns an argument as str. Triton's classes take bytes wherever they take a string."""
     if type(value) is str:
         return value
     if isinstance(value, str):
@@ -55,7 +55,7 @@ def text_argument(name: str, value: object) -> str:
 
 
 def integer_argument(name: str, value: object, lowest: int = 0) -> int:
-    """Takes NumPy's integers too, and only what fits 64 bits."""
+    """Returns an argument as an int of at most 64 bits. NumPy's integers are taken too."""
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     number: int = value.__index__()

@@ -11,7 +11,7 @@ _REPLAYABLE_BYTES = 64 << 20
 
 
 class ResponseIterator:
-    """Use `for` or `async for`. A bare final flag arrives as a response with no outputs."""
+    """Responses, for `for` or `async for`. A bare final flag is a response with no outputs."""
 
     def __init__(self, call: OutgoingCall) -> None:
         self._call = call

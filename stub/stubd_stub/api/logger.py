@@ -27,7 +27,7 @@ _secret = b""
 
 
 def log_to_stdout_pipe() -> None:
-    """Call it in a new stub, before any of the model's code runs."""
+    """Sends `Logger`'s records to the proxy. Call this in a new stub, before model code runs."""
     global _pipe, _secret
     _pipe = os.dup(1)  # the model may redirect its stdout, to silence a library
     _secret = os.urandom(12).hex().encode()

@@ -44,7 +44,7 @@ class Metric:
         self._update("observe", value, MetricKind.HISTOGRAM)
 
     def value(self) -> float:
-        """The value over all instances."""
+        """Returns the metric's value, which all instances share."""
         self._check("value", MetricKind.COUNTER, MetricKind.GAUGE)
         if context.connect is None:
             return float(self._value)
@@ -90,7 +90,7 @@ class MetricFamily:
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None
     ) -> _Metric:
-        """Metrics with equal labels are one series, across instances too."""
+        """Opens a series of this family. Equal labels give one series, across instances too."""
         if not isinstance(labels, Mapping | None):
             raise TritonModelException("Failed to create metric. Labels must be a dictionary.")
         if buckets is None and self._kind is MetricKind.HISTOGRAM:

@@ -11,7 +11,7 @@ Parameters = dict[str, bool | int | float | str]
 
 
 def checked_parameters(parameters: Mapping[str, object] | str | None) -> Parameters | None:
-    """A private copy. JSON is taken too, so that `other.parameters()` can be passed on."""
+    """Checks and copies parameters. JSON is taken too, so `other.parameters()` can be passed."""
     if isinstance(parameters, str):
         parameters = json.loads(parameters or "{}")
     if parameters is None:

@@ -12,7 +12,7 @@ class MemoryType(enum.IntEnum):
 
 
 class PreferredMemory:
-    """A preference, never a demand: ask each tensor `is_cpu()`."""
+    """Where a call's outputs should lie. It is only a wish: ask each tensor `is_cpu()`."""
 
     def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
         if not isinstance(preferred_memory_type, MemoryType):

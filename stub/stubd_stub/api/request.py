@@ -32,7 +32,7 @@ _sender_lock = threading.Lock()
 
 
 class InferenceTrace:
-    """Pass it as `trace=` to make a call part of the request that it came from."""
+    """A request's trace. Pass it as `trace=` to make a call part of that request."""
 
     def __init__(self, key: int, trace_context: str | None) -> None:
         self._key = key
@@ -131,11 +131,11 @@ class InferenceRequest:
         self._extras = (self._extras[0], integer_argument("flags", flags), *self._extras[2:])
 
     def timeout(self) -> int:
-        """In microseconds; 0 for none."""
+        """Returns the request's timeout in microseconds, or 0 for none."""
         return self._extras[2]
 
     def parameters(self) -> str:
-        """As a JSON object."""
+        """Returns the request's parameters as the text of a JSON object."""
         return as_json(self._extras[3])
 
     def trace(self) -> InferenceTrace:
@@ -225,7 +225,7 @@ def _requests_being_served() -> list[int]:
 
 
 def _requests_in_arguments() -> list[int]:
-    """Those given, themselves or as senders, to the innermost running function that has any."""
+    """Finds the requests or senders among the arguments of the innermost function with any."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = frame.f_code
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -39,7 +39,7 @@ class InferenceResponse:
         return self._error
 
     def parameters(self) -> str:
-        """As a JSON object."""
+        """Returns the response's parameters as the text of a JSON object."""
         return as_json(self._parameters)
 
     def __repr__(self) -> str:

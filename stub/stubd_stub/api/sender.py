@@ -105,7 +105,7 @@ class InferenceResponseSender:
             raise TritonModelException("Unable to send response. Response sender has been closed.")
 
     def _end(self) -> bool:
-        """Notes that the request's ending is seen to, and says whether it was still owed."""
+        """Marks the request as ended. Returns False if it had ended already."""
         owed, self._owes_ending = self._owes_ending, False
         context.open_senders.discard(self._key)
         return owed
@@ -115,7 +115,7 @@ class InferenceResponseSender:
         return self._end()
 
     def _park(self) -> None:
-        """Its request is rescheduled. The model may keep this sender for later, or drop it."""
+        """Sets the sender aside as its request is rescheduled. The model may keep or drop it."""
         assert self._responder is not None
         self._is_parked = True
         self._responder.parked[self._key] = self

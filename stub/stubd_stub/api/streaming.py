@@ -57,7 +57,7 @@ async def _stream_async(sender: InferenceResponseSender, generator: AsyncIterabl
 
 
 def _send(sender: InferenceResponseSender, item: Item) -> bool:
-    """Says whether anybody wants the next item."""
+    """Sends one item. Returns whether anybody wants the next."""
     if isinstance(item, Mapping):
         item = [Tensor(name, array) for name, array in item.items()]
     elif isinstance(item, Tensor):

@@ -75,7 +75,7 @@ class Tensor:
         return not self._is_on_device
 
     def as_numpy(self) -> Array:
-        """The same array on every call. BYTES give an object array of `bytes`."""
+        """Returns the same array on every call. BYTES give an object array of `bytes`."""
         if self._datatype is BF16:
             raise TritonModelException(
                 "Tensor dtype is BF16 and cannot be converted to NumPy. "
@@ -153,7 +153,7 @@ def tensor_over(name: str, datatype: Datatype, shape: tuple[int, ...], memory: A
 
 
 def checked_tensors(argument: str, tensors: Any) -> list[Tensor]:
-    """A private list."""
+    """Checks that an argument holds only tensors, and returns them in a new list."""
     if type(tensors) is not list and (isinstance(tensors, str) or not hasattr(tensors, "__iter__")):
         raise TypeError(f"{argument} must be a list of Tensor, not {type(tensors).__name__}")
     checked: list[Tensor] = list(tensors)

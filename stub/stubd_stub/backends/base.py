@@ -35,7 +35,7 @@ class FrameworkModel(ABC):
 
     @abstractmethod
     def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
-        """At least the named outputs; all of them if none is named."""
+        """Runs the model. Returns at least the named outputs, or all if none is named."""
 
     def explain(self, error: Exception) -> str:
         """The framework's error as a client should see it. The log gets all of it."""
@@ -144,7 +144,7 @@ class FrameworkModel(ABC):
 
 
 def decoded(name: str, array: Array) -> list[str]:
-    """BYTES for a framework whose strings are text."""
+    """Decodes a BYTES input, for a framework whose strings are text."""
     try:
         return [element.decode() for element in array.flat]
     except UnicodeDecodeError as error:

@@ -85,7 +85,7 @@ class BackendOptions:
         return int(self.config["optimization"].get("graph", {}).get("level", 0))
 
     def accelerator(self, kind: str, name: str, keys: list[str]) -> dict[str, str] | None:
-        """Those of its parameters that are in `keys`; None if the config does not ask for it."""
+        """Returns an accelerator's parameters among `keys`, or None if the config lacks it."""
         label = f"{kind}_execution_accelerator {name}"
         self._read |= {label, *(f"{key} of {label}" for key in keys)}
         if label not in self._accelerators:

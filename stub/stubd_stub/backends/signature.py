@@ -138,9 +138,9 @@ def _check_shape(config: Config, tensor: dict[str, Any], shape: list[int]) -> No
 
 
 def _default_batch(config: Config, ports: Ports) -> int:
-    """A free first axis need not be a batch, and joining requests along another would mix them.
+    """Picks a max_batch_size. A free first axis need not be a batch, and joining may mix data.
 
-    So it takes a sign from the user: the server's setting, or dims that leave that axis out.
+    So batching needs a sign from the user: the server's setting, or dims that leave that axis out.
     """
     shapes = [port.shape for side in ports for port in side.values() if port.data_type]
     if not all(shape and shape[0] == -1 for shape in shapes):

@@ -62,7 +62,7 @@ Settings = dict[str, object]
 
 
 def providers(options: BackendOptions, gpu: int | None) -> dict[str, Settings]:
-    """In order of preference. The options of one that is not installed are left unread."""
+    """Lists providers, best first. The options of a provider that is missing are left unread."""
     installed = onnxruntime.get_available_providers()
     chosen: dict[str, Settings] = {}
     if gpu is not None:

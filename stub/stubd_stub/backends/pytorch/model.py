@@ -59,7 +59,7 @@ class TritonPythonModel(FrameworkModel):
         return {name: _array(name, results[name]) for name in outputs or results if name in results}
 
     def explain(self, error: Exception) -> str:
-        """TorchScript puts a traceback, with the source, before the cause."""
+        """Keeps the last line, since TorchScript puts a traceback before the cause."""
         return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
@@ -96,7 +96,7 @@ def _arguments(program: Program, config: Config) -> dict[str, str]:
 
 
 def _ports(program: Program, config: Config) -> Ports:
-    """Those of an exported program, under the config's names."""
+    """Returns an exported program's inputs and outputs, under the config's names."""
     assert program.inputs is not None
     arguments = _arguments(program, config) if config["input"] else {}
     names = {argument: name for name, argument in arguments.items()}

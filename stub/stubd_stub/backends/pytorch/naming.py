@@ -24,14 +24,14 @@ def _indices(names: Collection[str], side: str) -> dict[str, int] | None:
 
 
 def _by_place(names: list[str], known: Sequence[str]) -> dict[str, int] | None:
-    """None if a name is known in another place, which is more likely a slip than an order."""
+    """Matches names by position. Gives None if a name is known at another, a likely slip."""
     if any(name in known and known.index(name) != place for place, name in enumerate(names)):
         return None
     return {name: place for place, name in enumerate(names)}
 
 
 def arguments_by_input(names: list[str], arguments: list[str], is_ordered: bool) -> dict[str, str]:
-    """`is_ordered`: the names come from the config, rather than from a request."""
+    """Maps inputs to arguments. `is_ordered` means the names are a config's, not a request's."""
     if set(names) <= set(arguments):
         return {name: name for name in names}
     indices = _indices(names, "input")
@@ -46,7 +46,7 @@ def arguments_by_input(names: list[str], arguments: list[str], is_ordered: bool)
 
 
 def results_by_output(result: Any, names: list[str]) -> dict[str, Any]:
-    """With no names, all the results: under their keys, or as OUTPUT__INDEX."""
+    """Names a function's results. With no `names`, all go by their keys or as OUTPUT__INDEX."""
     keys = list(result) if isinstance(result, Mapping) else getattr(result, "_fields", [])
     if isinstance(result, Mapping):
         values = list(result.values())

@@ -34,7 +34,7 @@ class Program(NamedTuple):
 
 
 def find_program(config: Config) -> Path:
-    """Under the default name, model.pt may be only weights, or missing."""
+    """Finds the model's file. Under the default name, model.pt may be only weights, or missing."""
     folder = Path(get_model_dir())
     if config["default_model_filename"] == "model.pt" and not _is_script(folder / "model.pt"):
         for name in "model.py", "model.pt2":
@@ -44,7 +44,7 @@ def find_program(config: Config) -> Path:
 
 
 def load_program(options: BackendOptions, device: str | None) -> Program:
-    """With no device, each part of the model stays on the device that the model names."""
+    """Loads the model. With no `device`, each part stays on the device that the model names."""
     path = find_program(options.config)
     if path.suffix == ".py":
         return _from_class(path, options, device)

@@ -69,7 +69,7 @@ def _signature_name(options: BackendOptions) -> str:
 
 
 def _ports(options: BackendOptions) -> Ports:
-    """Read from the file, since loading it would fix TensorFlow's threads and devices."""
+    """Reads the signature from the file, as loading would fix TensorFlow's threads and devices."""
     description = model_file(options.config) / "saved_model.pb"
     if not description.is_file():
         raise TritonModelException(

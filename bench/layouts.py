@@ -8,7 +8,7 @@ from pathlib import Path
 from bench import tools
 from bench.other_servers import serve_other
 from bench.repository import Model
-from bench.servers import HOST, SERVERS, Server, serve
+from bench.servers import HOST, SERVERS, Server, scratch_folder, serve
 
 # From the name of the server whose turn it is, the models, and whether clients share memory.
 Layout = Callable[[str, Sequence[Model], bool], AbstractContextManager[Server]]
@@ -42,13 +42,15 @@ def _with_upstream(
 
 @contextmanager
 def triton_in_front(name: str, models: Sequence[Model], client_shm: bool) -> Iterator[Server]:
-    with serve("stubd", models, client_shm=True) as stubd:
+    with scratch_folder() as folder:
+        socket = folder / "stubd.sock"
+        with serve("stubd", models, flags=[f"--http-unix-socket={socket}"]) as stubd:
 
-        def write_shims(repository: Path) -> None:
-            flags = f"--into={repository}", f"--address={HOST}:{stubd.http_port}"
-            command = [tools.stubd(), "shim", str(stubd.folder / "models"), *flags, "--shm"]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            def write_shims(repository: Path) -> None:
+                flags = f"--into={repository}", f"--address={socket}"
+                command = [tools.stubd(), "shim", str(stubd.folder / "models"), *flags]
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
-        with serve("triton", [], client_shm, add_models=write_shims) as triton:
-            triton.behind = stubd
-            yield triton
+            with serve("triton", [], client_shm, add_models=write_shims) as triton:
+                triton.behind = stubd
+                yield triton

@@ -38,11 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--client-cert", type=Path, metavar="PATH", help="a certificate to show stubd, as PEM")
     add("--client-key", type=Path, metavar="PATH", help="that certificate's private key, as PEM")
     add(
-        "--shm",
-        action="store_true",
-        help="send large tensors through shared memory, which any client of stubd can read",
-    )
-    add(
         "--model",
         action="append",
         metavar="NAME",
@@ -59,9 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
     from stubd.upstream.ownership import is_left_to_triton, steps_of
 
     parameters, flags = _connection(arguments)
-    if arguments.shm:
-        parameters["STUBD_SHM"] = "true"
-        flags.append("--allow-client-shm=true")
     folders = list_models(arguments.repository.absolute())
     for name in arguments.model or ():
         if name not in folders:
@@ -129,7 +121,7 @@ def _serve_command(arguments: argparse.Namespace, flags: list[str]) -> str:
 
 
 def _connection(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str]]:
-    """As the parameters of a shim, and as the flags that make stubd listen so."""
+    """Returns the parameters that tell a shim where stubd is, and stubd's flags to listen there."""
     from stubd.upstream.endpoint import split_address
 
     address = arguments.address
@@ -157,7 +149,7 @@ def _connection(arguments: argparse.Namespace) -> tuple[dict[str, str], list[str
 
 
 def _describe(folder: Path, settings: Settings) -> tuple[ModelConfig, list[int]]:
-    """A model's config and versions. Loading can take minutes and a GPU, so it comes last."""
+    """Returns a model's config and versions. A load can take minutes, so it is the last resort."""
     import uvloop
 
     from stubd.config.backends import find_code, read_effective_config

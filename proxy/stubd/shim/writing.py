@@ -1,4 +1,4 @@
-"""Writes the models that stand in for this server's in a Triton repository."""
+"""Writes shims: models in Triton's repository that forward their requests to stubd."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _EXTRA_IDLE_US = 60_000_000
 
 
 def _shim_config(config: ModelConfig, parameters: dict[str, str]) -> ModelConfig:
-    """Only what clients see. Batching, state, warm-up and the cache stay with stubd."""
+    """Copies what clients see of a config. Batching, state, warm-up and the cache stay in stubd."""
     shim = config_pb.ModelConfig(
         name=config.name,
         backend="python",
@@ -56,7 +56,7 @@ def _shim_config(config: ModelConfig, parameters: dict[str, str]) -> ModelConfig
 def shim_files(
     config: ModelConfig, versions: Iterable[int], folder: Path, parameters: dict[str, str]
 ) -> dict[str, bytes]:
-    """`parameters` tell the shim how to reach stubd."""
+    """Returns a shim's files by path. `parameters` tell the shim how to reach stubd."""
     shim = _shim_config(config, parameters)
     files = {f"{version}/{path.name}": path.read_bytes() for version in versions for path in _CODE}
     for index, output in enumerate(shim.output):
@@ -69,7 +69,7 @@ def shim_files(
 
 
 def check_replaceable(target: Path) -> None:
-    """Raises unless all that is there is as an earlier run wrote it."""
+    """Raises if `target` holds anything that `stubd shim` did not write."""
     if not os.path.lexists(target):
         return
     try:

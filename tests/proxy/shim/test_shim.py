@@ -1,8 +1,6 @@
 """Triton in front: its clients reach stubd's models through shims."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import orjson
@@ -13,8 +11,8 @@ from tritonclient.utils import InferenceServerException
 from bench.servers import free_ports
 from tests.support import sidecar
 from tests.support.models import model, signature, write_models
-from tests.support.server import STUBD, tensors
-from tests.support.sidecar import LARGE, open_stream, pipeline, with_parameters
+from tests.support.server import tensors
+from tests.support.sidecar import LARGE, open_stream, pipeline, shim, with_parameters
 from tests.support.waiting import wait_until
 
 SMALL = np.float32([1, 2, 3])
@@ -54,21 +52,6 @@ def echoes(server, values=SMALL, name="obedient", **parameters):
     return np.array_equal(answer, np.tile(values, parameters.get("repeat", 1)))
 
 
-def shim(*arguments):
-    return sidecar.shim(*arguments, "--shm")
-
-
-def shut_down(triton):
-    """In good order, so that its shims remove their regions."""
-    triton.process.terminate()
-    triton.process.wait(60)
-
-
-def region_paths(stubd):
-    regions = stubd.get("/v2/systemsharedmemory/status").json()
-    return {Path("/dev/shm", region["name"]) for region in regions}
-
-
 @pytest.fixture(scope="module")
 def stubd(serve_for_module):
     models = sidecar.MODELS | {
@@ -77,7 +60,7 @@ def stubd(serve_for_module):
         "batched": model(BATCH_SIZE, signature("INT32") + WAITS_FOR_FOUR),
         "completed": model(COMPLETED, version=""),
     }
-    return serve_for_module(models, "--allow-client-shm=true")
+    return serve_for_module(models)
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +68,7 @@ def triton(make_triton_for_module, stubd, tmp_path_factory):
     repository = tmp_path_factory.mktemp("shims")
     write_models(repository, {"own": sidecar.ECHO, "mixed": pipeline("own", "obedient")})
     triton = make_triton_for_module(shim(stubd.repository, repository, stubd.address("http")))
-    yield triton.start()
-    shut_down(triton)
-    assert not region_paths(stubd)
+    return triton.start()
 
 
 def test_a_model_of_stubd_answers_through_triton(triton, protocol):
@@ -109,7 +90,7 @@ def test_bf16_passes(triton, count):
     values = np.float32(np.arange(2 * count).reshape(2, count) % 100) / 4
     given = tritonclient.grpc.InferInput("IN", values.shape, "BF16")
     given._raw_content = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    for _ in range(2):  # a large output finds a region the second time
+    for _ in range(2):  # the second time on a connection that is reused
         result = triton.client("grpc").infer("negate", [given], client_timeout=60).get_response()
         assert (result.outputs[0].datatype, result.outputs[0].shape) == ("BF16", [2, count])
         bits = np.frombuffer(result.raw_output_contents[0], np.uint16).astype(np.uint32) << 16
@@ -176,7 +157,7 @@ def test_a_stream_keeps_its_order_and_goes_on_after_an_error(triton):
 
 def test_each_large_response_of_a_stream_has_its_own_bytes(triton):
     with open_stream(triton) as stream:
-        for _ in range(2):  # the second time, the first of them fits into a region
+        for _ in range(2):
             stream.send("counter", [5, 100_000])
             assert stream.outputs(5) == [[index] * 100_000 for index in range(5)]
 
@@ -211,19 +192,6 @@ def test_a_decoupled_sequence_does_not_wait_for_its_earlier_requests(triton):
         assert sorted(stream.outputs(3)) == [[102], [201], [300]]
 
 
-def test_large_tensors_go_both_ways_through_a_region(triton, stubd):
-    for _ in range(2):  # the first output shows how much room the next needs
-        assert echoes(triton, LARGE + 7, repeat=2)
-    held = [np.fromfile(path, np.float32, 2 * LARGE.size) for path in region_paths(stubd)]
-    assert any(np.array_equal(each, np.tile(LARGE + 7, 2)) for each in held)
-
-
-def test_the_large_output_of_a_repeated_small_request_goes_through_a_region(triton, stubd):
-    for offset in range(4):
-        assert echoes(triton, SMALL + offset, repeat=100_000)
-    assert [4, 5, 6] in [np.fromfile(path, np.float32, 3).tolist() for path in region_paths(stubd)]
-
-
 def test_concurrent_large_requests_each_get_their_own_bytes(triton):
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(lambda n: echoes(triton, LARGE[: 50_000 * n] + n), range(1, 19)))
@@ -252,8 +220,8 @@ def test_stubd_may_start_later_be_killed_and_come_back(serve, make_triton, tmp_p
     with pytest.raises(InferenceServerException, match=f"UNAVAILABLE] stubd at 127.0.0.1:{port}"):
         echoes(triton)
 
-    flags = f"--http-port={port}", "--allow-client-shm=true"
-    stubd = serve(repository, *flags)
+    flag = f"--http-port={port}"
+    stubd = serve(repository, flag)
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(echoes, triton, LARGE, gate="g")
         stubd.wait_at_gate("g")
@@ -261,74 +229,38 @@ def test_stubd_may_start_later_be_killed_and_come_back(serve, make_triton, tmp_p
         assert held.exception().status() == "StatusCode.UNAVAILABLE"
     assert triton.is_ready()
 
-    stubd = serve(repository, *flags)
-    assert echoes(triton, LARGE) and region_paths(stubd)
+    stubd = serve(repository, flag)
+    assert echoes(triton, LARGE)
     stubd.stop()  # this time the shim is left with an idle connection to it
-    stubd = serve(repository, *flags)
-    assert echoes(triton, LARGE + 1) and region_paths(stubd)
-    shut_down(triton)
+    stubd = serve(repository, flag)
+    assert echoes(triton, LARGE + 1)
 
 
-def test_a_killed_triton_s_requests_are_cancelled_and_its_regions_removed(
-    stubd, make_triton, tmp_path
-):
-    command = [
-        "--into",
-        tmp_path,
-        "--address",
-        stubd.address("http"),
-        "--model",
-        "obedient",
-        "--shm",
-    ]
-    subprocess.run([*STUBD, "shim", stubd.repository, *command], check=True)
-    triton, before = make_triton(tmp_path).start(), region_paths(stubd)
+def test_a_killed_triton_s_requests_are_cancelled(stubd, make_triton, tmp_path):
+    shim(stubd.repository, tmp_path, stubd.address("http"), "--model=obedient")
+    triton = make_triton(tmp_path).start()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(echoes, triton, LARGE, watch="orphan")
         stubd.wait_at_gate("orphan")
-        left_behind = region_paths(stubd) - before
         triton.kill()
     wait_until(lambda: stubd.marks("cancelled-orphan"), "the model to see it")
     assert echoes(triton.start(), LARGE)
-    assert left_behind and not left_behind & region_paths(stubd)
-    assert not any(path.exists() for path in left_behind)
-    shut_down(triton)
 
 
-def test_a_shim_leaves_it_to_another_stubd_s_shim_to_unregister_a_region(
-    triton, serve, make_triton, tmp_path
-):
-    other = serve({"obedient": sidecar.OBEDIENT}, "--allow-client-shm=true")
-    its_triton = make_triton(shim(other.repository, tmp_path / "shims", other.address("http")))
-    assert echoes(its_triton.start(), LARGE)
-    (left_behind,) = region_paths(other)
-    its_triton.kill()
-    assert triton.infer("completed", IN=np.array([bytes(1 << 20)], object))  # makes a region
-    assert left_behind.stat().st_size == 1
-    assert echoes(its_triton.start(), LARGE) and left_behind not in region_paths(other)
-    shut_down(its_triton)
-
-
-def test_over_a_unix_socket_the_log_names_the_flag_for_shared_memory_once_and_it_works(
-    serve, make_triton, tmp_path_factory
-):
+def test_large_tensors_go_both_ways_over_a_unix_socket(serve, make_triton, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unix")
     stubd = serve({"obedient": sidecar.OBEDIENT}, f"--http-unix-socket={folder / 's'}")
     triton = make_triton(shim(stubd.repository, folder / "shims", folder / "s")).start()
-    assert echoes(triton, LARGE) and echoes(triton, LARGE + 1)
-    triton.wait_for_log("--allow-client-shm")
-    assert triton.log.count("go to stubd over the wire") == 1
+    assert echoes(triton, LARGE) and echoes(triton, LARGE + 1, repeat=2)
     stubd.stop()
-    stubd = serve(stubd.repository, f"--http-unix-socket={folder / 's'}", "--allow-client-shm=true")
-    assert echoes(triton, LARGE) and region_paths(stubd)
-    shut_down(triton)
+    serve(stubd.repository, f"--http-unix-socket={folder / 's'}")
+    assert echoes(triton, LARGE)
 
 
 def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path):
     pem = sidecar.write_certificates(tmp_path)
     stubd = serve(
         dict.fromkeys(["trusting", "doubting", "anonymous"], sidecar.OBEDIENT),
-        "--allow-client-shm=true",
         "--http-use-ssl-mutual=true",
         f"--http-server-cert={pem['cert']}",
         f"--http-server-key={pem['key']}",
@@ -351,4 +283,3 @@ def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path)
         echoes(triton, name="doubting")
     with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
         echoes(triton, name="anonymous")
-    shut_down(triton)

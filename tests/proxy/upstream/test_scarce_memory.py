@@ -27,8 +27,7 @@ class Container(NamedTuple):
     shm: Path
 
     def regions(self):
-        segments = [each for each in self.shm.glob("stubd-segment-*") if each.stat().st_size >> 31]
-        return [*segments, *self.shm.glob("stubd-shim-*")]
+        return [each for each in self.shm.glob("stubd-segment-*") if each.stat().st_size >> 31]
 
     def regions_with(self, values):
         paths = self.regions()
@@ -188,18 +187,3 @@ def test_the_room_offered_to_a_cancelled_request_is_kept_while_it_runs(
     client.async_infer("remote", small, lambda **_: None)
     stubd.wait_for_log("too little room for some of them: one needs 409")
     triton.open_gate("g")
-
-
-def test_a_shim_uses_the_wire_while_dev_shm_is_full_and_regions_afterwards(
-    container, serve, make_triton, tmp_path
-):
-    stubd = serve({"remote": sidecar.ECHO}, "--allow-client-shm=true")
-    shims = sidecar.shim(stubd.repository, tmp_path / "shims", stubd.address("http"), "--shm")
-    flag = "--backend-config=python,shm-default-byte-size=16777216"  # Triton's own room
-    triton = make_triton(shims, flag, program=container.tritonserver).start()
-    assert is_right(triton, count=3)
-    container.fill()
-    assert is_right(triton) and is_right(triton)
-    container.make_room()
-    wait_for_regions(container, triton, 1)
-    assert triton.log.count("go to stubd over the wire") == 1

@@ -23,16 +23,12 @@ from stubd.inference.request import Response
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import Inference
-from stubd.protocols.http.json_data import expect, parse_object
 from stubd.protocols.http.large_json import Gaps, in_steps, stream_in_steps
-from stubd.protocols.regions.registry import Place
 from stubd.protocols.slicing import JobQueue, Steps
 from stubd_shm.codes import Code
-from stubd_shm.messages import INLINE_BYTES
 
 _SIZES = struct.Struct("<IQ")
 _CONTENT_TYPE = b"Content-Type: application/vnd.stubd.frames\r\n"
-_ALIGNMENT = 64
 
 
 def infer_stream(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -40,14 +36,13 @@ def infer_stream(connection: HttpConnection, head: Head, body: Body) -> None:
 
 
 class _FramedInference(Inference):
-    __slots__ = ("_has_begun", "_outbox", "_room")
+    __slots__ = ("_has_begun", "_outbox")
     refusal_of_streams = ""
 
     def __init__(self, connection: HttpConnection, head: Head) -> None:
         super().__init__(connection, head)
         self._has_begun = False
         self._outbox = JobQueue(self.frontend.slicer)
-        self._room: Place | None = None  # what is left of the client's `output_region`
 
     def start(self, model: ModelInfo | None, body: Body) -> None:
         # Shims use this route. A request that went on to a shim would come back for ever.
@@ -63,13 +58,7 @@ class _FramedInference(Inference):
     def read(self, document: dict[str, Any], binary: Body) -> None:
         super().read(document, binary)
         if self.places:
-            raise ServingError("infer_stream takes one 'output_region', not a region for an output")
-        if "output_region" in document:
-            where = expect(dict, document["output_region"], "'output_region'")
-            self._room = self.frontend.regions.place("output_region", where)
-
-    def _read_binary(self, text: Body, binary: Body) -> None:
-        self.read(parse_object(text), binary)  # the decode cache would lack the output_region
+            raise ServingError("infer_stream cannot write an output to a shared-memory region")
 
     def send_on(self) -> None:
         super().send_on()
@@ -96,10 +85,10 @@ class _FramedInference(Inference):
         error, text, binary = response.error, list[Body](), list[Body]()
         if response.outputs is not None:
             try:
-                placed = self._place_outputs(response)
                 outputs, gaps = (yield from self.as_asked(response.outputs)), Gaps()
                 described, data = self.encode(outputs, response, gaps.leave)
-                whole = frame | {"response": orjson.Fragment(described), "in_region": placed}
+                # Shims from earlier releases look each output up in `in_region`.
+                whole = frame | {"response": orjson.Fragment(described), "in_region": {}}
                 text, binary = (yield from gaps.fill(self.connection, orjson.dumps(whole))), data
             except Exception as failure:
                 error = as_serving_error(failure)
@@ -111,18 +100,3 @@ class _FramedInference(Inference):
         yield from stream_in_steps(self.connection, [sizes, *text, *binary])
         if response.final:
             self.connection.end_stream()
-
-    def _place_outputs(self, response: Response) -> dict[str, tuple[int, int]]:
-        """No part of the region is used twice: the client may be far behind in its reading."""
-        self.places = {}
-        for name, _, _, data in response.outputs or ():
-            room = self._room
-            if (
-                room
-                and INLINE_BYTES < len(data) <= room.size
-                and name not in (self.envelope.classes or ())
-            ):
-                self.places[name] = room._replace(size=len(data))
-                taken = len(data) + -len(data) % _ALIGNMENT
-                self._room = room._replace(offset=room.offset + taken, size=room.size - taken)
-        return {name: (place.offset, place.size) for name, place in self.places.items()}

@@ -11,24 +11,26 @@ import time
 from contextlib import suppress
 from typing import Any
 
-CANCEL_SECONDS = 0.05
-CONTROL_SECONDS = 10.0
+CANCEL_SECONDS = 0.05  # between checks of whether Triton has cancelled the request
+CONNECT_SECONDS = 10.0
 JOINED_BYTES = 128 << 10  # a request up to this size is sent in one piece
 FRAME_SIZES = struct.Struct("<IQ")
 CODES = {404: "NOT_FOUND", 500: "INTERNAL", 501: "UNSUPPORTED", 503: "UNAVAILABLE"}
 
 
 class Failure(Exception):
+    """An error for Triton's client. `code` is a name such as NOT_FOUND."""
+
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Endpoint:
+class StubdAddress:
     """Where stubd listens, from the parameters in the shim's config."""
 
     def __init__(self, parameters: dict[str, str]) -> None:
-        self.address = parameters["STUBD_ADDRESS"]
+        self.text = parameters["STUBD_ADDRESS"]
         self._tls: ssl.SSLContext | None = None
         if parameters.get("STUBD_USE_SSL") == "true":
             try:
@@ -40,28 +42,27 @@ class Endpoint:
                 raise OSError(f"cannot use the PEM files in {parameters}: {error}") from None
 
     def open(self) -> socket.socket:
-        if self.address.startswith("/"):
+        if self.text.startswith("/"):
             opened = socket.socket(socket.AF_UNIX)
             try:
-                opened.connect(self.address)
+                opened.connect(self.text)
             except OSError:
                 opened.close()
                 raise
             return opened
-        host, _, port = self.address.rpartition(":")
+        host, _, port = self.text.rpartition(":")
         host = host.strip("[]")
-        opened = socket.create_connection((host, int(port)), CONTROL_SECONDS)
+        opened = socket.create_connection((host, int(port)), CONNECT_SECONDS)
         opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return self._tls.wrap_socket(opened, server_hostname=host) if self._tls else opened
 
 
-class Connection:
-    """It carries one request at a time, and does not outlive a failure."""
+class StubdConnection:
+    """Carries one request at a time. Close the connection after any failure."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        self.socket = endpoint.open()
-        self.sender: Any = None  # of the request that it carries
+    def __init__(self, address: StubdAddress) -> None:
+        self.socket = address.open()
+        self.sender: Any = None  # of the request that is under way
         self._poll = select.poll()
         self._poll.register(self.socket, select.POLLIN)
         self._buffer = bytearray()
@@ -87,7 +88,7 @@ class Connection:
         self.socket.settimeout(CANCEL_SECONDS)
 
     def read_head(self) -> None:
-        """Raises unless the status is 200."""
+        """Reads the head of the answer, and raises a Failure unless its status is 200."""
         head = self._read_until(b"\r\n\r\n").lower()
         if not head.startswith(b"http/1.1 "):
             raise ConnectionError("what answers there is not stubd's HTTP port")
@@ -133,11 +134,8 @@ class Connection:
 
     def _receive(self, target: memoryview) -> int:
         while True:
-            waited = time.monotonic() - self._checked
-            if self.sender is None and waited > CONTROL_SECONDS:
-                raise TimeoutError("it does not answer")
-            if self.sender is not None and waited > CANCEL_SECONDS:
-                self._checked += waited
+            if (now := time.monotonic()) - self._checked > CANCEL_SECONDS:
+                self._checked = now
                 if self.sender.is_cancelled():
                     raise Failure("Request was cancelled", "CANCELLED")
             try:

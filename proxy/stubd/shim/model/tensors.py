@@ -1,4 +1,4 @@
-"""Triton's tensors to and from the bytes that the protocol has."""
+"""Converts Triton's tensors to the protocol's bytes, and back."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ set_capsule_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctype
 )
 
 
-class Bits:
-    """A BF16 tensor, as `np.from_dlpack` can take it."""
+class AsUint16:
+    """Presents a BF16 tensor as UINT16, which `np.from_dlpack` accepts."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
@@ -53,10 +53,10 @@ def relabelled(capsule: Any, code: int) -> Any:
 
 
 def encode(tensor: Any, *, is_bf16: bool) -> tuple[str, tuple[int, ...], Any]:
-    """Its datatype, shape and bytes. Only the config tells BF16: `triton_dtype()` raises."""
+    """Returns the datatype, shape and bytes. `triton_dtype()` raises for BF16, hence `is_bf16`."""
     array: Any
     if is_bf16:
-        datatype, array = "BF16", np.from_dlpack(Bits(tensor))
+        datatype, array = "BF16", np.from_dlpack(AsUint16(tensor))
     else:
         array = tensor.as_numpy()
         datatype = DATATYPES.get(array.dtype, "BYTES")

@@ -41,7 +41,8 @@ def test_a_malformed_request_gets_an_ordinary_error(stubd):
     assert answer.status_code == 400 and "IN" in answer.json()["error"]
 
 
-def test_an_output_region_needs_the_server_s_permission(stubd):
-    region = {"shared_memory_region": "r", "shared_memory_byte_size": 8}
-    answer = ask(stubd, [1, 1], output_region=region)
-    assert answer.status_code == 403 and "--allow-client-shm" in answer.json()["error"]
+def test_a_client_that_offers_an_output_region_is_told_that_no_output_is_in_it(stubd):
+    region = {"shared_memory_region": "r", "shared_memory_byte_size": 1 << 20}
+    answer = ask(stubd, [1, 10_000], output_region=region, parameters={"binary_data_output": True})
+    (response, data), _ = frames(answer.content)
+    assert response["in_region"] == {} and len(data) == 40_000

@@ -47,7 +47,7 @@ def _commit() -> str:
 
 
 def peer_versions() -> str:
-    """Of those that have been installed so far."""
+    """The versions of the peer programs that have been installed so far."""
     found = [
         f"{label} {each.version}"
         for (folder, name), label in PEERS.items()

@@ -61,7 +61,7 @@ class Example:
 
 
 def photograph() -> bytes:
-    """One that scikit-learn ships, of 640 by 427 pixels."""
+    """A photograph that scikit-learn ships, of 640 by 427 pixels."""
     return next(VENV.glob("lib/*/site-packages/sklearn/datasets/images/china.jpg")).read_bytes()
 
 

@@ -50,7 +50,7 @@ def run_one_at_a_time(call: Callable[[], object], seconds: float) -> Run:
 
 
 def run_of(latencies: list[float]) -> Run:
-    """For requests that followed each other with no gap."""
+    """Sums up the latencies of requests that followed each other with no gap."""
     p50, p99 = np.percentile(latencies, [50, 99]).tolist()
     return Run(len(latencies), len(latencies) / sum(latencies), p50, p99)
 

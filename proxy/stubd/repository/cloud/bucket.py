@@ -19,7 +19,7 @@ _CHUNK_BYTES = 16 << 20
 _MARKS = ("ETag", "LastModified", "generation", "etag", "last_modified", "mtime")
 
 
-class Stamp(NamedTuple):
+class Stamp(NamedTuple):  # changes when the object's content does
     size: int
     marks: str
 
@@ -36,7 +36,7 @@ class Bucket:
         self._refused: set[str] = set()
 
     def objects(self, model: str = "") -> Objects:
-        """All that is in the repository, or in one model. Each path is safe below a folder."""
+        """Lists the repository, or one model. No path that it returns can lead out of a folder."""
         root = f"{self._location.path}/{model}".rstrip("/")
         with self._explained(f"list {self.url}/{model}"):
             found = self._first_listing(root) if self._store is None else _list(self._store, root)
@@ -68,14 +68,14 @@ class Bucket:
                 raise OSError(f"got {copy.tell()} of its {size} bytes")
 
     def _first_listing(self, root: str) -> Any:
-        """With no credentials given, a bucket may be public or open to this machine's identity."""
+        """Tries each way to sign in. With no credentials, a bucket may still be open to us."""
         failures = []
         for options in self._location.options, self._location.fallback:
             if options is None:
                 continue
             try:
                 store = self._connect(dict(options))
-                # To those whom it does not let in, Azure says that there is nothing.
+                # Azure answers a caller without access with an empty listing.
                 if found := _list(store, root):
                     self._store = store
                     return found
@@ -112,7 +112,7 @@ class Bucket:
             yield
         except ServingError:
             raise
-        except Exception as error:  # each store's library has its own
+        except Exception as error:  # each store's library has its own errors
             message = f"cannot {action}: {type(error).__name__}: {error}"
             raise ServingError(message, Code.UNAVAILABLE) from None
 

@@ -36,7 +36,7 @@ class Mirror:
         folder.mkdir()
 
     async def list_models(self, *, keep_copies: bool) -> None:
-        """`keep_copies`: of models that have left the bucket, but may be serving."""
+        """With `keep_copies`, a model that left the bucket keeps its files: it may be loaded."""
         try:
             async with self._listing:
                 objects = await asyncio.wrap_future(self._workers.submit(self._bucket.objects))
@@ -84,7 +84,7 @@ class Mirror:
         self._workers.shutdown(wait=False, cancel_futures=True)
 
     async def _copy(self, name: str) -> bool:
-        """Says whether the bucket stood still meanwhile: if not, the files may be a mixture."""
+        """Returns False, and installs nothing, if the model changed in the bucket meanwhile."""
         bucket, wanted, had = self._bucket, self.listed[name], self._copied.get(name, {})
         changed = {path: new for path, new in wanted.items() if new and new != had.get(path)}
         if changed:
@@ -116,7 +116,7 @@ class Mirror:
         return now != before
 
     def _install(self, name: str, wanted: Objects, staged: dict[str, Path]) -> None:
-        """Only renames, in one turn of the loop. Unchanged files stay, as in a local edit."""
+        """Renames the staged files into place, in one turn of the loop. Unchanged files stay."""
         folder, had = self.folder / name, self._copied.pop(name, {})
         try:
             for path in sorted(had, reverse=True):

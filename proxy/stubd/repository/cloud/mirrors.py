@@ -60,7 +60,7 @@ class Mirrors:
 
 
 async def _try_fetch(mirror: Mirror, name: str) -> None:
-    """One model's trouble must not hold up the others. Its load will try again, and fail."""
+    """Only logs a failure, so that other models go on. The model's load will try again."""
     try:
         await mirror.fetch(name)
     except ServingError as error:
@@ -76,7 +76,7 @@ def _parent_for(url: str) -> Path:
 
 
 def _make_root(parent: Path) -> tuple[Path, int]:
-    """An owner-only folder, and its lock. One that is not locked was left by a killed server."""
+    """Makes and locks an owner-only folder. Unlocked folders, from killed servers, are deleted."""
     for stale in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             descriptor = os.open(stale, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -43,10 +43,10 @@ _AZURE_VARIABLES = {
 
 class Location(NamedTuple):
     protocol: str  # fsspec's
-    extra: str  # ours, which installs it
+    extra: str  # stubd's extra that installs the protocol
     path: str  # starts with the bucket
     options: dict[str, Any]
-    fallback: dict[str, Any] | None = None  # the options to try if those list nothing
+    fallback: dict[str, Any] | None = None  # tried if `options` list nothing
 
 
 def is_url(repository: object) -> bool:
@@ -55,7 +55,7 @@ def is_url(repository: object) -> bool:
 
 def locate(url: str) -> Location:
     scheme, _, rest = url.partition("://")
-    # Errors leave the rest out: one that is malformed may have a password in it.
+    # Errors do not quote the URL, because a malformed one may hold a password.
     if scheme not in _FORMS:
         raise ServingError(
             f"a model repository cannot be at {scheme}://. Use a folder, s3://, gs:// or as://."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import struct
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, cast
 from urllib.parse import unquote
 
@@ -31,20 +31,25 @@ _SETTINGS: dict[int, int] = {
 _CONNECTION_WINDOW_BYTES = (1 << 31) - 1
 
 
-class Call:
-    """One call on a channel. It gets any number of `on_message`, then one `on_end`."""
+class ClientCall:
+    """One call on a channel: any number of `on_message`, and then one `on_end`."""
 
-    __slots__ = ("channel", "filled", "held", "message", "prefix", "stream")
+    __slots__ = ("channel", "filled", "held", "message", "prefix", "reply", "stream")
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.stream = self.filled = 0
         self.prefix = b""
-        self.message: memoryview | None = None  # while one arrives in pieces
-        self.held: int | None = None  # bytes that Triton is not yet allowed to follow with more
+        self.message: memoryview | None = None  # while a message arrives in pieces
+        self.reply: Bytes = b""  # of a unary call
+        self.held: int | None = None  # while the call is paused: bytes not yet acknowledged
+
+    def is_stuck(self, request: object, stuck: Container[object]) -> bool:
+        """Part of `Holder`. No request in Triton is known to wait for a stub."""
+        return False
 
     def on_message(self, message: Bytes) -> None:
-        raise NotImplementedError
+        self.reply = message
 
     def on_end(self, error: ServingError | None, *, by_triton: bool) -> None:
         """Unless it was Triton that ended the call, Triton may still be working on it."""
@@ -73,22 +78,18 @@ class Call:
                 self.on_message(message)
 
 
-class _Question(Call):
-    __slots__ = ("answer", "reply")
+class _ControlCall(ClientCall):
+    __slots__ = ("answer",)
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
         self.answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self.reply = b""
-
-    def on_message(self, message: Bytes) -> None:
-        self.reply = bytes(message)
 
     def on_end(self, error: ServingError | None, *, by_triton: bool) -> None:
         if self.answer.done():
             return
         if error is None:
-            self.answer.set_result(self.reply)
+            self.answer.set_result(bytes(self.reply))
         else:
             self.answer.set_exception(error)
 
@@ -102,7 +103,7 @@ class Channel(asyncio.BufferedProtocol):
         self.lost: asyncio.Future[ServingError] = self._loop.create_future()
         self.reads = 0
         self._h2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(auto_window_update=False))
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, ClientCall] = {}
         self._buffer = memoryview(bytearray(256 << 10))
         self._is_writable = True
         self._flush_soon = once_a_turn(self._loop, self._flush)
@@ -116,7 +117,7 @@ class Channel(asyncio.BufferedProtocol):
 
     @property
     def is_usable(self) -> bool:
-        """A Triton that is stopping, or retiring the connection, finishes only what it has."""
+        """False once Triton takes no new calls here, although it may still finish the open ones."""
         return not self.lost.done() and self._h2.can_send_request
 
     @property
@@ -124,16 +125,18 @@ class Channel(asyncio.BufferedProtocol):
         return not self._calls
 
     async def ask(self, method: str, **fields: Any) -> Message:
-        """Any unary method of Triton's, by name."""
-        question = _Question(self)
+        """Calls a unary method by name, as in `ask("ModelReady", name="m")`."""
+        call = _ControlCall(self)
         request = getattr(service_pb, f"{method}Request")(**fields).SerializeToString()
-        self.start(question, self.endpoint.headers(method), [request])
+        self.start(call, self.endpoint.headers(method), [request])
         try:
-            return getattr(service_pb, f"{method}Response").FromString(await question.answer)
+            return getattr(service_pb, f"{method}Response").FromString(await call.answer)
         finally:
-            self.cancel(question)
+            self.cancel(call)
 
-    def start(self, call: Call, headers: Headers, parts: list[Bytes], *, last: bool = True) -> None:
+    def start(
+        self, call: ClientCall, headers: Headers, parts: list[Bytes], *, last: bool = True
+    ) -> None:
         message = _framed(parts)
         if self.lost.done():
             raise self.lost.result()
@@ -144,24 +147,24 @@ class Channel(asyncio.BufferedProtocol):
         self._calls[call.stream] = call
         self._write(call, message, last)
 
-    def send(self, call: Call, parts: list[Bytes]) -> None:
+    def send(self, call: ClientCall, parts: list[Bytes]) -> None:
         self._write(call, _framed(parts), False)
 
-    def half_close(self, call: Call) -> None:
+    def half_close(self, call: ClientCall) -> None:
         self._write(call, [b""], True)
 
-    def cancel(self, call: Call, error: ServingError | None = None) -> None:
+    def cancel(self, call: ClientCall, error: ServingError | None = None) -> None:
         if stream := call.stream:
             try:
                 self._h2.reset_stream(stream)
             except ngh2.NGH2Error:
-                pass  # it has ended, and we have not come to that yet
+                pass  # the stream has ended, and its event is still to be handled
             self._flush_soon()
             error = error or ServingError("Request was cancelled", Code.CANCELLED)
             self._end(stream, error, by_triton=False)
 
-    def let_go(self, call: Call) -> None:
-        """Lets Triton send on, after a call has set its `held` to 0."""
+    def resume(self, call: ClientCall) -> None:
+        """Lets Triton send again on a call that paused itself by setting `held` to 0."""
         held, call.held = call.held, None
         if held and not self.lost.done():
             self._acknowledge(held, call.stream)
@@ -244,7 +247,7 @@ class Channel(asyncio.BufferedProtocol):
 
     def _end(self, stream: int, error: ServingError | None, *, by_triton: bool) -> None:
         if call := self._calls.pop(stream, None):
-            self.let_go(call)
+            self.resume(call)
             call.stream, call.message = 0, None
             call.on_end(error, by_triton=by_triton)
 
@@ -254,7 +257,7 @@ class Channel(asyncio.BufferedProtocol):
         except ngh2.NGH2Error:
             pass  # the connection is closing
 
-    def _write(self, call: Call, parts: Sequence[Bytes], last: bool) -> None:
+    def _write(self, call: ClientCall, parts: Sequence[Bytes], last: bool) -> None:
         try:
             for part in parts[:-1]:
                 self._h2.send_data(call.stream, part)

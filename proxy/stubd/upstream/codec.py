@@ -1,4 +1,4 @@
-"""Inference requests into protobuf, and responses out of it: the client's side of the protocol."""
+"""Encodes the inference requests that go to Triton, and decodes its responses."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from stubd.base.schemas import Message, service_pb
-from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START, Parameters
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START, Envelope, Parameters
 from stubd.inference.request import Request
 from stubd.protocols.grpc.messages import parse, plain_parameters, set_parameter
 from stubd.protocols.grpc.rpc import Bytes
@@ -34,13 +34,9 @@ def request_parts(
     """A ModelInferRequest in parts. `target` is its start, and `placed` has inputs in regions."""
     inputs = tuple([(*tensor[:3], placed.get(tensor[0], ())) for tensor in request.inputs])
     parts: list[Bytes] = [target, _layout(inputs, tuple(outputs.items()))]
-    if (
-        request.envelope.parameters
-        or request.envelope.correlation_id
-        or request.envelope.priority
-        or request.envelope.timeout_us
-    ):
-        parts.append(_parameters(request))
+    envelope = request.envelope
+    if envelope.parameters or envelope.correlation_id or envelope.priority or envelope.timeout_us:
+        parts.append(_parameters(envelope))
     if request_id:
         encoded = request_id.encode()
         parts.append(_ID_TAG + varint(len(encoded)) + encoded)
@@ -69,7 +65,7 @@ def is_flag_alone(reply: Message) -> bool:
 
 
 def parse_response(data: Bytes) -> tuple[Message, Sequence[Bytes]]:
-    """A response and its raw tensors. Those of a large one stay where they are."""
+    """Returns a response and its raw tensors. A large response's tensors are not copied."""
     if len(data) <= INLINE_BYTES:
         message = parse(service_pb.ModelInferResponse, data)
         return message, message.raw_output_contents
@@ -95,16 +91,16 @@ def _layout(
     return bytes(message.SerializeToString())
 
 
-def _parameters(request: Request) -> bytes:
-    parameters = dict(request.envelope.parameters or {})
-    if request.envelope.correlation_id:
-        parameters["sequence_id"] = request.envelope.correlation_id
-        parameters["sequence_start"] = bool(request.envelope.flags & SEQUENCE_START)
-        parameters["sequence_end"] = bool(request.envelope.flags & SEQUENCE_END)
-    if request.envelope.priority:
-        parameters["priority"] = request.envelope.priority
-    if request.envelope.timeout_us:
-        parameters["timeout"] = request.envelope.timeout_us
+def _parameters(envelope: Envelope) -> bytes:
+    parameters = dict(envelope.parameters or {})
+    if envelope.correlation_id:
+        parameters["sequence_id"] = envelope.correlation_id
+        parameters["sequence_start"] = bool(envelope.flags & SEQUENCE_START)
+        parameters["sequence_end"] = bool(envelope.flags & SEQUENCE_END)
+    if envelope.priority:
+        parameters["priority"] = envelope.priority
+    if envelope.timeout_us:
+        parameters["timeout"] = envelope.timeout_us
     message = service_pb.ModelInferRequest()
     _fill(message, parameters)
     return bytes(message.SerializeToString())

@@ -1,4 +1,4 @@
-"""Keeps in touch with the upstream Triton, and knows which models it has."""
+"""Keeps a connection to the upstream Triton, and refreshes the list of its models."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from stubd.upstream.channel import Channel
 from stubd.upstream.endpoint import Endpoint
 from stubd.upstream.latest import LatestVersion
 from stubd.upstream.model import UpstreamModel
-from stubd.upstream.sharing.region_pools import Places
+from stubd.upstream.sharing.region_pools import RegionPools
 from stubd_shm.codes import Code
 
-_LOOK_SECONDS = 1.0
-_SECONDS_A_MODEL = 0.02  # a look fetches every config, so many models make looks rarer
+_REFRESH_SECONDS = 1.0
+_SECONDS_A_MODEL = 0.02  # a refresh fetches every config, so many models make it rarer
 _FRESH_SECONDS = 0.25
-_READINGS = 3  # of the index in one look, while versions keep going
+_READINGS = 3  # of the index in one refresh, while versions keep going
 _CONNECT_SECONDS = 3.0
 _SILENT_SECONDS = 10.0
 
@@ -38,31 +38,33 @@ class Upstream:
         self.endpoint = Endpoint(self.settings)
         self.unary_headers = self.endpoint.headers("ModelInfer")
         self.stream_headers = self.endpoint.headers("ModelStreamInfer")
-        self.places = Places(supervisor.segments, self.gpu, is_on=self.settings.upstream_shm)
+        self.region_pools = RegionPools(
+            supervisor.segments, self.gpu, is_on=self.settings.upstream_shm
+        )
         self.problem: ServingError | None = self.endpoint.unavailable("it has not been asked yet")
-        self.models: dict[str, dict[int, UpstreamModel]] = {}  # those that are ready
-        self.latest: dict[str, LatestVersion] = {}  # of each of those
-        self.rows: list[dict[str, Any]] = []  # of its index, when it last gave it
+        self.models: dict[str, dict[int, UpstreamModel]] = {}  # the ready ones, by name and version
+        self.latest: dict[str, LatestVersion] = {}  # by name
+        self.rows: list[dict[str, Any]] = []  # of Triton's index, as last read
         self._on_change = factory.on_revised
         self._channel: Channel | None = None
         self._retired: list[Channel] = []  # finishing their calls
-        self._looked_at = -_FRESH_SECONDS
-        self._next_look: asyncio.Future[None] = self.loop.create_future()
-        self._hurry = asyncio.Event()
+        self._refreshed_at = -_FRESH_SECONDS
+        self._next_refresh: asyncio.Future[None] = self.loop.create_future()
+        self._refresh_wanted = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
 
     @property
-    def has_looked(self) -> bool:
-        return self._looked_at >= 0
+    def has_refreshed(self) -> bool:
+        return self._refreshed_at >= 0
 
     @property
     def is_fresh(self) -> bool:
-        return self.loop.time() - self._looked_at < _FRESH_SECONDS
+        return self.loop.time() - self._refreshed_at < _FRESH_SECONDS
 
-    def look_now(self) -> asyncio.Future[None]:
-        """Done once `models` has been brought up to date."""
-        self._hurry.set()
-        return self._next_look
+    def refresh_now(self) -> asyncio.Future[None]:
+        """Returns a future that is done once `models` is up to date."""
+        self._refresh_wanted.set()
+        return self._next_refresh
 
     def channel(self) -> Channel:
         if self._channel is None:
@@ -80,12 +82,12 @@ class Upstream:
             return False
 
     def version_of(self, latest: LatestVersion, version: int) -> UpstreamModel:
-        """A version that has answered. If it is new, its config is a guess until the next look."""
+        """Returns a version that has answered. A new one borrows a config until a refresh."""
         versions = self.models.get(latest.name, {})
         if version not in versions:
             versions[version] = UpstreamModel(self, latest, version, latest.config)
         if version != latest.version:
-            self.look_now()
+            self.refresh_now()
         return versions[version]
 
     def start(self) -> None:
@@ -96,27 +98,31 @@ class Upstream:
         while self._watcher is not None and self._watcher.cancel():
             await asyncio.wait([self._watcher], timeout=0.01)
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self.places.unregister_all(), _CONNECT_SECONDS)
-        self._disconnect("this server is shutting down")
+            await asyncio.wait_for(self.region_pools.tidy(retire_idle=True), _CONNECT_SECONDS)
+        for channel in *self._retired, *filter(None, [self._channel]):
+            channel.close("this server is shutting down")
+        self.region_pools.attach(None)
 
     async def _watch(self) -> None:
         loop = self.loop
         while True:
             try:
-                await self._look()
+                await self._refresh()
             except ServingError as error:
-                self._lose(error)
+                self._mark_unavailable(error)
             except (OSError, UnicodeError, DecodeError, asyncio.TimeoutError) as error:
-                self._lose(self.endpoint.unavailable(str(error) or "it does not answer"))
-            self._looked_at = loop.time()
-            self._hurry.clear()
-            looked, self._next_look = self._next_look, loop.create_future()
-            looked.set_result(None)
+                self._mark_unavailable(
+                    self.endpoint.unavailable(str(error) or "it does not answer")
+                )
+            self._refreshed_at = loop.time()
+            self._refresh_wanted.clear()
+            refreshed, self._next_refresh = self._next_refresh, loop.create_future()
+            refreshed.set_result(None)
             with suppress(asyncio.TimeoutError):
-                seconds = max(_LOOK_SECONDS, _SECONDS_A_MODEL * len(self.models))
-                await asyncio.wait_for(self._hurry.wait(), seconds)
+                seconds = max(_REFRESH_SECONDS, _SECONDS_A_MODEL * len(self.models))
+                await asyncio.wait_for(self._refresh_wanted.wait(), seconds)
 
-    async def _look(self) -> None:
+    async def _refresh(self) -> None:
         self._retired = [channel for channel in self._retired if not channel.lost.done()]
         for channel in self._retired:
             if channel.is_idle:
@@ -124,8 +130,8 @@ class Upstream:
         if self._channel is None or not self._channel.is_usable:
             self._retired += filter(None, [self._channel])
             self._channel = await asyncio.wait_for(Channel.open(self.endpoint), _CONNECT_SECONDS)
-            self._channel.lost.add_done_callback(lambda _: self._hurry.set())
-            self.places.attach(self._channel)
+            self._channel.lost.add_done_callback(lambda _: self._refresh_wanted.set())
+            self.region_pools.attach(self._channel)
         channel, reading = self._channel, asyncio.ensure_future(self._read_models())
         try:
             # A busy connection can make an answer late. Only silence means that Triton is gone.
@@ -180,23 +186,18 @@ class Upstream:
         self.problem, self.models, self.latest = None, models, latest
         if has_changed:
             self._on_change()
-        await self.places.tidy()
+        await self.region_pools.tidy()
 
-    def _lose(self, error: ServingError) -> None:
+    def _mark_unavailable(self, error: ServingError) -> None:
         if self.endpoint.address not in error.message:
             error = self.endpoint.unavailable(error.message)
-        if self.problem is None or not self.has_looked:
+        if self.problem is None or not self.has_refreshed:
             log.warning(f"{error.message}. Its models will be served when it answers.")
         self.problem = error
         # A Triton that is stopping gives no index, but it does finish the calls that it has.
         self._retired += filter(None, [self._channel])
         self._channel = None
-        self.places.attach(None)
+        self.region_pools.attach(None)
         if self.models:
             self.models, self.latest = {}, {}
             self._on_change()
-
-    def _disconnect(self, reason: str) -> None:
-        for channel in *self._retired, *filter(None, [self._channel]):
-            channel.close(reason)
-        self.places.attach(None)

@@ -52,7 +52,7 @@ def _header(name: str, value: str) -> tuple[bytes, bytes]:
 
 
 def _tls(settings: Settings) -> ssl.SSLContext | None:
-    """Any of the files implies TLS: ignoring one would send tensors in the clear."""
+    """Naming a PEM file turns TLS on, because ignoring it would send tensors in the clear."""
     root, certificate = settings.upstream_root_cert, settings.upstream_client_cert
     key = settings.upstream_client_key
     if not (settings.upstream_use_ssl or root or certificate or key):
@@ -64,7 +64,7 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
         context = ssl.create_default_context(cafile=root)
         if certificate:
             flag = f"--upstream-client-cert={certificate} with its key"
-            context.load_cert_chain(certificate, key)
+            context.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise ServingError(f"cannot use {flag}: {error}") from None
     context.set_alpn_protocols(["h2"])

@@ -23,11 +23,11 @@ _SPARE_IDLE_SECONDS = 60  # Triton ends an idle sequence late, never early
 
 
 class LatestVersion(Model):
-    """This server's list of versions may be a second old, so Triton chooses the version.
+    """Lets Triton choose the version, because this server's list may be a second old.
 
     The newest version that is known checks and forwards the request. If the answer names another
-    version, `credit` moves the request to that one. A sequence can so change hands, which is why
-    the order of its requests is kept here, for all the versions together.
+    version, `note_version` moves the request to that one. One sequence can thus pass through
+    several versions, so the order of its requests is kept here.
     """
 
     newest: UpstreamModel
@@ -40,7 +40,7 @@ class LatestVersion(Model):
         self.streams: dict[int | str, StreamCall] = {}  # by sequence
         self.waiting: dict[int | str, deque[UnaryCall]] = {}  # by sequence, behind one under way
         # By sequence: the version that has its state, and when it last answered. Oldest first.
-        self._homes: OrderedDict[int | str, tuple[UpstreamModel, float]] = OrderedDict()
+        self._sequence_owners: OrderedDict[int | str, tuple[UpstreamModel, float]] = OrderedDict()
 
     def follow(self, newest: UpstreamModel) -> bool:
         """Takes on the newest version's config, and says whether that is a change."""
@@ -55,7 +55,7 @@ class LatestVersion(Model):
         return True
 
     def infer(self, request: Request) -> None:
-        model = self._home_of(request) if request.envelope.correlation_id else None
+        model = self._sequence_owner(request) if request.envelope.correlation_id else None
         self.requests.add(request)
         try:
             (model or self.newest).infer(request)
@@ -66,34 +66,31 @@ class LatestVersion(Model):
     _run = infer
 
     def target_for(self, request: Request) -> bytes:
-        if request.envelope.correlation_id:
-            if home := self._home_of(request):
-                return home.target
-            self._homes.pop(
-                request.envelope.correlation_id, None
-            )  # of an earlier sequence with this id
+        if sequence := request.envelope.correlation_id:
+            if owner := self._sequence_owner(request):
+                return owner.target
+            self._sequence_owners.pop(sequence, None)  # of an earlier sequence with this id
         return self._target
 
-    def credit(self, request: Request, version: str) -> None:
+    def note_version(self, request: Request, version: str) -> None:
         """Notes which version has answered a request."""
         if request not in self.requests:
-            return  # it named its version, or has been cancelled
+            return  # the request named its version, or has been cancelled
         model = cast("UpstreamModel", request.served_by)
         if version != model.version_text and version.isdecimal():
             other = self._upstream.version_of(self, int(version))
             model.hand_over(request, other)
             model = other
-        if (sequence := request.envelope.correlation_id) and model.config.HasField(
-            "sequence_batching"
-        ):
-            now, homes = monotonic(), self._homes
-            homes[sequence] = model, now
-            homes.move_to_end(sequence)
+        sequence = request.envelope.correlation_id
+        if sequence and model.config.HasField("sequence_batching"):
+            now, owners = monotonic(), self._sequence_owners
+            owners[sequence] = model, now
+            owners.move_to_end(sequence)
             idle_seconds = self.config.sequence_batching.max_sequence_idle_microseconds / 1e6
-            while next(iter(homes.values()))[1] < now - idle_seconds - _SPARE_IDLE_SECONDS:
-                homes.popitem(last=False)
+            while next(iter(owners.values()))[1] < now - idle_seconds - _SPARE_IDLE_SECONDS:
+                owners.popitem(last=False)
             if request.envelope.flags & SEQUENCE_END:
-                del homes[sequence]
+                del owners[sequence]
 
     def problem(self) -> str | None:
         return self.newest.problem()
@@ -105,6 +102,6 @@ class LatestVersion(Model):
         for request in list(self.requests):
             request.cancel(error)
 
-    def _home_of(self, request: Request) -> UpstreamModel | None:
-        home = self._homes.get(request.envelope.correlation_id)
-        return home[0] if home and not request.envelope.flags & SEQUENCE_START else None
+    def _sequence_owner(self, request: Request) -> UpstreamModel | None:
+        owner = self._sequence_owners.get(request.envelope.correlation_id)
+        return owner[0] if owner and not request.envelope.flags & SEQUENCE_START else None

@@ -14,7 +14,7 @@ from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
 from stubd.inference.signature import Signature
 from stubd.upstream import codec
-from stubd.upstream.sharing.forecast import Forecast
+from stubd.upstream.sharing.fixed_outputs import FixedOutputs
 from stubd.upstream.streams import StreamCall
 from stubd.upstream.unary import UnaryCall
 
@@ -26,7 +26,7 @@ _QUICK_CALL_NS = 600_000  # an answer that will come within this is polled for
 
 
 class _Unchecked(Signature):
-    """For a model with TensorRT's shape tensors, which follow rules of their own."""
+    """The signature of a model with TensorRT's shape tensors, which only Triton can check."""
 
     def check(self, request: Request) -> None:
         pass
@@ -56,7 +56,7 @@ class UpstreamModel(Model):
             tensor.ClearField("reshape")  # Triton applies it
         has_shapes = any(tensor.is_shape_tensor for tensor in config.input)
         self.signature = (_Unchecked if has_shapes else Signature)(as_sent)
-        self.forecast = Forecast(config)
+        self.fixed_outputs = FixedOutputs(config)
         # Streams use no regions, and Triton's cache takes only tensors that are on the host.
         self.takes_device_inputs = self.upstream.settings.upstream_shm and not (
             self.decoupled or config.response_cache.enable
@@ -82,7 +82,7 @@ class UpstreamModel(Model):
         return self.latest.target_for(request) if request in self.latest.requests else self.target
 
     def hand_over(self, request: Request, other: UpstreamModel) -> None:
-        """Makes a request that is under way one of another version."""
+        """Moves a request that is under way to the version that Triton chose for it."""
         self._requests.discard(request)
         self.in_flight -= 1
         other._requests.add(request)

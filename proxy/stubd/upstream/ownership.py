@@ -20,7 +20,7 @@ def check_local_backends(settings: Settings) -> None:
 
 
 def steps_of(folder: Path, settings: Settings) -> set[str]:
-    """The models that an ensemble runs. Any other model has none."""
+    """Returns the names of an ensemble's steps, or nothing for any other model."""
     try:
         config = read_effective_config(folder, settings.model_config_name)
     except ServingError:

@@ -25,7 +25,7 @@ from stubd_shm.codes import Code
 
 
 class JoinedRepository(Repository):
-    """A name that this server has a model for is never Triton's, loaded or not."""
+    """Local models come first: a local name never goes to Triton, even while it is unloaded."""
 
     def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
         super().__init__(supervisor, add_layers)
@@ -49,8 +49,11 @@ class JoinedRepository(Repository):
             if version.isascii() and version.isdecimal() and len(version) < 20:
                 with suppress(KeyError):
                     return versions[int(version)]
-        if not (upstream.is_fresh or upstream.problem or self.stopping) or not upstream.has_looked:
-            raise StillLoading(upstream.look_now())  # Triton may have just loaded it
+        if (
+            not (upstream.is_fresh or upstream.problem or self.stopping)
+            or not upstream.has_refreshed
+        ):
+            raise StillLoading(upstream.refresh_now())  # Triton may have just loaded it
         raise self._missing(name, version)
 
     def versions_of(self, model: Model) -> list[Model]:
@@ -87,7 +90,7 @@ class JoinedRepository(Repository):
 
     async def start(self) -> bool:
         self._upstream.start()
-        loaded, _ = await asyncio.gather(super().start(), self._await_look())
+        loaded, _ = await asyncio.gather(super().start(), self._await_refresh())
         return loaded
 
     async def stop(self) -> None:
@@ -139,15 +142,15 @@ class JoinedRepository(Repository):
 
     async def _load_steps(self, owner: Entry, ensemble: Ensemble) -> None:
         if any(step.model not in self._entries for step in ensemble.steps):
-            await self._await_look()
+            await self._await_refresh()
         await super()._load_steps(owner, ensemble)
 
-    async def _await_look(self) -> None:
-        await asyncio.shield(self._upstream.look_now())
+    async def _await_refresh(self) -> None:
+        await asyncio.shield(self._upstream.refresh_now())
 
     async def _await_change(self) -> None:
-        await self._await_look()
-        await self._await_look()  # the first may have begun before the change
+        await self._await_refresh()
+        await self._await_refresh()  # the first may have begun before the change
 
     def _names_left(self) -> set[str]:
         return {name for names in self._left.values() for name in names}

@@ -1,8 +1,12 @@
-"""Requests to a decoupled model of Triton's. Each has a stream, unless its sequence has one."""
+"""Forwards requests to a decoupled model of Triton's.
+
+Triton can cancel only a whole stream, so each request gets a stream of its own where it can. But
+only a shared stream keeps a sequence in order. So a request joins the stream of the request before
+it in its sequence, unless Triton has begun to answer that one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,16 +17,14 @@ from stubd.inference.request import Request, Response
 from stubd.protocols.grpc.messages import parse
 from stubd.protocols.grpc.rpc import Bytes
 from stubd.upstream import codec
-from stubd.upstream.channel import Call
+from stubd.upstream.channel import ClientCall
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
     from stubd.upstream.model import UpstreamModel
 
 
-class StreamCall(Call):
-    """One stream keeps a sequence in order without waiting for any of its requests to end."""
-
+class StreamCall(ClientCall):
     __slots__ = ("_model", "_open", "_sequence")
 
     def __init__(self, model: UpstreamModel, sequence: int | str) -> None:
@@ -48,28 +50,24 @@ class StreamCall(Call):
         request.holder, request.inputs = self, ()
 
     def withdraw(self, request: Request) -> None:
-        self.channel.cancel(self)
-
-    def is_stuck(self, request: Request, stuck: Container[object]) -> bool:
-        return False
+        self._cancel_if_abandoned()
 
     def on_message(self, message: Bytes) -> None:
-        envelope = parse(service_pb.ModelStreamInferResponse, message)
-        reply = envelope.infer_response
-        error = (
-            ModelError(envelope.error_message, Code.INTERNAL) if envelope.error_message else None
-        )
+        wrapper = parse(service_pb.ModelStreamInferResponse, message)
+        reply = wrapper.infer_response
+        error = ModelError(wrapper.error_message, Code.INTERNAL) if wrapper.error_message else None
         parameters = codec.response_parameters(reply)
         final = parameters.pop("triton_final_response", None)
         if final is None:  # Triton refused a request, and does not say which
-            return self.channel.cancel(self, ServingError(envelope.error_message))
+            return self.channel.cancel(self, ServingError(wrapper.error_message))
         request = self._open.get(reply.id)
         if request is None:
             return None
+        if reply.id == next(reversed(self._open)):  # so Triton has queued all of the open requests
+            self._leave_sequence()
         if final:
             del self._open[reply.id]
             if not self._open:
-                self._leave_sequence()
                 self.channel.half_close(self)
         outputs = [
             (entry.name, entry.datatype, tuple(entry.shape), data)
@@ -77,15 +75,17 @@ class StreamCall(Call):
         ]
         has_outputs = error is None and not codec.is_flag_alone(reply)
         if has_outputs:
-            self._model.latest.credit(request, reply.model_version)
+            self._model.latest.note_version(request, reply.model_version)
         request.respond(
             Response(outputs if has_outputs else None, error, parameters or None, bool(final))
         )
+        if final:
+            self._cancel_if_abandoned()
         if self.held is None and not request.ended:
             self.held = 0  # nothing more is taken from Triton while the reader is far behind
             upstream = self._model.upstream
             when_read(
-                upstream.settings, upstream.budget, request, partial(self.channel.let_go, self)
+                upstream.settings, upstream.budget, request, partial(self.channel.resume, self)
             )
         return None
 
@@ -94,6 +94,11 @@ class StreamCall(Call):
         requests, self._open = list(self._open.values()), {}
         for request in requests:
             request.fail(error or self.channel.endpoint.unavailable("it ended the stream early"))
+
+    def _cancel_if_abandoned(self) -> None:
+        """A cancelled request runs on in Triton for as long as another one needs the stream."""
+        if self._open and all(request.ended for request in self._open.values()):
+            self.channel.cancel(self)
 
     def _leave_sequence(self) -> None:
         if self._model.streams.get(self._sequence) is self:

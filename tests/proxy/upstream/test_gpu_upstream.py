@@ -4,7 +4,6 @@ import base64
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx.parser
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
@@ -52,12 +51,6 @@ def step(config):
     return files | {"config.pbtxt": files["config.pbtxt"].replace("KIND_CPU", "KIND_MODEL")}
 
 
-# IN, as many times over as its first element says.
-TILE = onnx.parser.parse_model("""
-    <ir_version: 9, opset_import: ["" : 20]>
-    g (float[N] IN) => (float[M] OUT) <int64[1] first = {0}> {
-        times = Gather(IN, first)   whole = Cast<to = 7>(times)   OUT = Tile(IN, whole) }
-""").SerializeToString()
 REMOTE = {"fixed": step(signature(dims=N)), "free": step(signature())}
 LOCAL = {
     "to_gpu": TO_GPU | {"config.pbtxt": TO_GPU["config.pbtxt"] + signature()},
@@ -81,14 +74,6 @@ LOCAL = {
 
         def growing(request):
             return call("free", ones(), preferred_memory=GPU, parameters={"repeat": 5})
-
-        def tiled(request):
-            return call("tile", ones(), preferred_memory=GPU)
-
-        def tiled_often(request):
-            options = {"preferred_memory": GPU}
-            tensor = output(calling("tile", options, IN=cupy.asarray(np.full(N, 9, "f4"))).exec())
-            return [*seen(tensor), tensor.shape()[0] // N]
 
         def huge(request):
             return call("free", ones(9 * N))
@@ -183,16 +168,6 @@ def test_an_output_of_unknown_size_is_not_risked_in_a_region(stubd, remote):
         before = len(remote.marks("inputs"))
         assert run(stubd, "growing") == ["gpu", 2]
         assert remote.marks("inputs")[before:] == ["gpu"]
-
-
-def test_a_stateless_model_s_output_that_outgrows_its_region_comes_through_the_host(start):
-    files = {"1/model.onnx": TILE, "config.pbtxt": "instance_group { kind: KIND_CPU }"}
-    remote = start({"tile": files}, "--allow-client-shm=true")
-    stubd = start(LOCAL, *sharing_upstream(remote))
-    wait_until(lambda: run(stubd, "tiled") == ["gpu", 1] and len(regions(remote)) >= 2, "regions")
-    before = remote.statistics("tile")["execution_count"]
-    assert run(stubd, "tiled_often") == ["gpu", 9, 9]
-    assert remote.statistics("tile")["execution_count"] == before + 2
 
 
 def test_a_client_s_cuda_region_is_forwarded_on_the_device(start, remote):

@@ -44,14 +44,9 @@ class Container(NamedTuple):
 
 
 @pytest.fixture
-def size():
-    return "64m"
-
-
-@pytest.fixture
-def container(tritonserver, tmp_path, monkeypatch, size):
+def container(tritonserver, tmp_path, monkeypatch):
     """The servers that a test starts from here on run inside it."""
-    script = f"mount -t tmpfs -o size={size} tmpfs /dev/shm && echo mounted && exec cat"
+    script = "mount -t tmpfs -o size=64m tmpfs /dev/shm && echo mounted && exec cat"
     command = ["env", "unshare", "--map-root-user", "--mount", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -66,10 +61,10 @@ def container(tritonserver, tmp_path, monkeypatch, size):
 
 @pytest.fixture
 def start(container, serve, make_triton, tmp_path):
-    def start(files, **others):
+    def start(files):
         backends = build_backends(tmp_path / "backends", "repeat", "tensorrt")
         flag = f"--backend-directory={backends}"
-        triton = make_triton({"remote": files} | others, flag, program=container.tritonserver)
+        triton = make_triton({"remote": files}, flag, program=container.tritonserver)
         return serve({}, *sidecar.sharing_upstream(triton.start())), triton
 
     return start
@@ -90,16 +85,9 @@ def wait_for_regions(container, server, number, count=COUNT):
     wait_until(has_used_them, "regions")
 
 
-def test_a_stateless_model_whose_output_outgrows_its_region_is_run_again(container, start):
-    stubd, triton = start(native_model("tensorrt"))
-    wait_for_regions(container, stubd, 2)
-    before = runs(triton)
-    assert is_right(stubd, TOO_MANY)
-    assert runs(triton) == before + 2
-
-
-def test_a_model_that_may_keep_state_runs_once_whatever_its_output_s_size(container, start):
-    stubd, triton = start(native_model())
+@pytest.mark.parametrize("backend", ["repeat", "tensorrt"])
+def test_a_model_runs_once_whatever_its_output_s_size(container, start, backend):
+    stubd, triton = start(native_model(backend))
     wait_for_regions(container, stubd, 1)
     before = runs(triton)
     assert is_right(stubd) and is_right(stubd, TOO_MANY)
@@ -131,12 +119,12 @@ def test_while_dev_shm_is_full_tensors_go_over_the_wire(container, start):
         assert is_right(stubd, times)
     assert runs(triton) == 4 and stubd.log.count("has too little room") == 1
     container.make_room()
-    wait_for_regions(container, stubd, 2)
+    wait_for_regions(container, stubd, 1)
 
 
 def test_regions_in_use_when_dev_shm_fills_are_not_written_beyond_their_pages(container, start):
     stubd, _ = start(native_model("tensorrt"))
-    wait_for_regions(container, stubd, 2)
+    wait_for_regions(container, stubd, 1)
     container.fill()
     assert is_right(stubd, 5) and is_right(stubd) and is_right(stubd, count=3 * COUNT)
 
@@ -161,29 +149,11 @@ def test_many_requests_at_once_all_find_regions(container, start):
     wait_until(all_have_used_them, "a region for each input and output")
 
 
-def test_an_output_with_fixed_dims_never_asks_for_the_room_of_any_size(container, start):
-    stubd, _ = start(native_model("tensorrt"), fixed=native_model(dims=COUNT))
+def test_an_output_with_fixed_dims_comes_through_a_region(container, start):
+    stubd, _ = start(native_model(dims=COUNT))
     wait_for_regions(container, stubd, 2)
     values = repeated(1, COUNT)[0]
     values[1] = -1
     for _ in range(2):
-        assert np.array_equal(stubd.infer("fixed", IN=values)["OUT"], values)
+        assert np.array_equal(stubd.infer("remote", IN=values)["OUT"], values)
     assert container.regions_with(values) == 2 and "too little room" not in stubd.log
-
-
-@pytest.mark.parametrize("size", ["5g"])
-def test_the_room_offered_to_a_cancelled_request_is_kept_while_it_runs(
-    container, serve, make_triton
-):
-    triton = make_triton({"remote": sidecar.OBEDIENT}, program=container.tritonserver).start()
-    stubd = serve({}, *sidecar.sharing_upstream(triton))
-    wait_for_regions(container, stubd, 2)
-    client, small = stubd.client("grpc"), support.tensors("grpc", IN=np.float32([1]))
-    cancelled = client.async_infer("remote", small, lambda **_: None, parameters={"gate": "g"})
-    triton.wait_at_gate("g")
-    before = len(container.regions())
-    cancelled.cancel()
-    wait_until(lambda: len(container.regions()) < before, "its region to be deleted")
-    client.async_infer("remote", small, lambda **_: None)
-    stubd.wait_for_log("too little room for some of them: one needs 409")
-    triton.open_gate("g")

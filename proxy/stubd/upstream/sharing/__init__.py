@@ -1,1 +1,1 @@
-"""Large tensors to the upstream Triton and back, through its shared-memory extensions."""
+"""Passes large tensors to the upstream Triton and back through shared memory."""

@@ -1,4 +1,4 @@
-"""The regions that one call has, and the copies into and out of them."""
+"""The regions that one call to Triton has borrowed, and the copies into and out of them."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.regions.cuda import CudaRegion
 from stubd.stubs.calls import BlsCall
 from stubd.upstream.codec import Extras, in_region
-from stubd.upstream.sharing.forecast import LARGE_BYTES
-from stubd.upstream.sharing.host import REGION_BYTES
-from stubd.upstream.sharing.regions import Data, Region, Regions
+from stubd.upstream.sharing.fixed_outputs import LARGE_BYTES
+from stubd.upstream.sharing.regions import Data, RegionPool, UpstreamRegion
 from stubd_shm.datatypes import BY_NAME
 
 if TYPE_CHECKING:
@@ -25,48 +24,39 @@ if TYPE_CHECKING:
 _LENGTH = struct.Struct("<I")
 
 
-class Loan:
-    __slots__ = ("_gpu", "_held", "_model", "_places", "_request", "outputs")
+class CallRegions:
+    __slots__ = ("_gpu", "_held", "_model", "_pools", "_request", "outputs")
 
     def __init__(self, model: UpstreamModel, request: Request) -> None:
-        self.outputs: dict[str, Region] = {}  # by name
+        self.outputs: dict[str, UpstreamRegion] = {}  # by name
         self._model = model
         self._request = request
-        self._places = model.upstream.places
+        self._pools = model.upstream.region_pools
         self._gpu = model.upstream.gpu
-        self._held: list[tuple[Regions[Any], Region]] = []
+        self._held: list[tuple[RegionPool[Any], UpstreamRegion]] = []
 
     def place_inputs(self) -> dict[str, Extras]:
+        """Copies large inputs into regions, and returns the parameters that say where they are."""
         placed = {}
         for name, _, _, data in self._request.inputs:
-            if len(data) < LARGE_BYTES:
-                continue
-            for regions in self._choices(_device_of(data)):
-                if region := regions.for_input(len(data)):
-                    self._held.append((regions, region))
-                    region.fill(data)
-                    placed[name] = in_region(region.name, len(data))
-                    break
+            if region := self._borrow(len(data), _device_of(data)):
+                region.fill(data)
+                placed[name] = in_region(region.name, len(data))
         return placed
 
-    def place_outputs(self, wanted: dict[str, Extras], input_size: int) -> dict[str, Extras]:
-        forecast = self._model.forecast
+    def place_outputs(self, wanted: dict[str, Extras]) -> dict[str, Extras]:
+        """Returns the outputs to ask for, with a region for each large one of a fixed size."""
         outputs = dict(wanted or dict.fromkeys(self._model.signature.outputs, ()))
-        for name, extras in outputs.items():
-            if extras or not (room := forecast.room(name, input_size, self._request.rows)):
-                continue
-            expected, least = room
-            # A GPU's memory is not sparse, so it cannot be offered for an output of any size.
-            for regions in self._choices(self._device_for(name) if least < REGION_BYTES else None):
-                if region := regions.for_output(expected, least):
-                    self._held.append((regions, region))
-                    self.outputs[name] = region
-                    outputs[name] = in_region(region.name, region.offered)
-                    break
+        for name, row_bytes in self._model.fixed_outputs.row_bytes.items():
+            size = row_bytes * self._request.rows
+            is_plain = name in outputs and not outputs[name]  # wanted, and not as a classification
+            if is_plain and (region := self._borrow(size, self._device_for(name))):
+                self.outputs[name] = region
+                outputs[name] = in_region(region.name, size)
         return outputs if self.outputs else wanted
 
     def copy_out(self, name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:
-        """Exactly what Triton wrote: beyond it lie the bytes of earlier requests."""
+        """Copies only what Triton wrote. The rest of the region holds earlier requests' bytes."""
         memory, count = self.outputs[name].memory, math.prod(shape)
         size = count * BY_NAME[datatype].size
         for _ in range(count if datatype == "BYTES" else 0):  # against the model's config
@@ -79,15 +69,24 @@ class Loan:
     def is_named_in(self, message: str) -> bool:
         return any(f"'{region.name}'" in message for _, region in self._held)
 
-    def end(self, *, reusable: bool) -> None:
+    def release(self, *, reusable: bool) -> None:
         while self._held:
-            regions, region = self._held.pop()
-            regions.release(region, reusable=reusable)
+            pool, region = self._held.pop()
+            pool.release(region, reusable=reusable)
 
-    def _choices(self, device: int | None) -> list[Regions[Any]]:
+    def _borrow(self, size: int, device: int | None) -> UpstreamRegion | None:
+        """Returns a region on that GPU if one is free, or else a region on the host."""
+        if size < LARGE_BYTES:
+            return None
+        pools: list[RegionPool[Any]] = [self._pools.host]
         if device in self._gpu.pools and self._model.takes_device_inputs:
-            return [self._places.on_device(device), self._places.host]
-        return [self._places.host]
+            pools.insert(0, self._pools.on_device(device))
+        for pool in pools:
+            region: UpstreamRegion | None = pool.take(size)
+            if region:
+                self._held.append((pool, region))
+                return region
+        return None
 
     def _device_for(self, output: str) -> int | None:
         """The GPU on which an output is wanted, if any."""
@@ -99,8 +98,8 @@ class Loan:
         if isinstance(request, ClientRequest) and request.places:
             region = request.places[output].region
             return region.device if isinstance(region, CudaRegion) else None
-        # A step of an ensemble. Whether it finds a region is chance, which a model's call must not
-        # see: `as_numpy()` would work on some of its results and not on others.
+        # The request is a step of an ensemble. A region may or may not be free, which a BLS call
+        # must not see: `as_numpy()` would work on some of its results and not on others.
         if request.from_model or not self._model.may_use_gpu:
             return None
         devices = (_device_of(tensor[3]) for tensor in request.inputs)

@@ -13,11 +13,11 @@ from stubd.base.log import log
 from stubd.memory.device_data import DeviceData, cuda_errors
 from stubd.memory.gpu_pool import Pool
 from stubd.memory.segments import Segments
-from stubd.upstream.sharing.regions import Data, Region, Regions
+from stubd.upstream.sharing.regions import Data, RegionPool, UpstreamRegion
 from stubd_shm import cuda
 
 
-class DeviceRegion(Region):
+class DeviceRegion(UpstreamRegion):
     def __init__(self, segments: Segments, size: int, device: int) -> None:
         self.device = device
         super().__init__(segments, size)
@@ -27,7 +27,7 @@ class DeviceRegion(Region):
             self.pointer, self._handle = cuda.allocate_shared(self.device, self.size)
         self.memory: DeviceData = DeviceData(self, 0, self.size)
 
-    def whereabouts(self) -> dict[str, Any]:
+    def registration_fields(self) -> dict[str, Any]:
         return {"raw_handle": self._handle, "device_id": self.device}
 
     def fill(self, data: Data) -> None:
@@ -40,8 +40,8 @@ class DeviceRegion(Region):
             log.error(f"cannot free a region of {self.size} bytes: {error}")
 
 
-class DeviceRegions(Regions[DeviceRegion]):
-    """Those of one GPU. Together they take no more than its pool may."""
+class DeviceRegionPool(RegionPool[DeviceRegion]):
+    """The regions of one GPU. Together they may take as much as the GPU's tensor pool."""
 
     extension = "CudaSharedMemory"
     needs = "this GPU under the same number, this IPC namespace"
@@ -51,18 +51,13 @@ class DeviceRegions(Regions[DeviceRegion]):
         self._device, self._limit = pool.device, pool.limit
         self.detour = f"tensors on GPU {pool.device} go to the upstream Triton through the host"
 
-    def for_input(self, size: int) -> DeviceRegion | None:
+    def take(self, size: int) -> DeviceRegion | None:
         fitting = [region for region in self._idle if region.size >= size]
         if not fitting:
             self._grow(size)
             return None
         region = min(fitting, key=lambda each: each.size)
         self._idle.remove(region)
-        return region
-
-    def for_output(self, expected: int, least: int) -> DeviceRegion | None:
-        if region := self.for_input(least):
-            region.offered = region.size
         return region
 
     def _on_long_idle(self, region: DeviceRegion) -> None:
@@ -76,7 +71,7 @@ class DeviceRegions(Regions[DeviceRegion]):
         if taken + size <= self._limit:
             self._add(partial(DeviceRegion, self._segments, size, self._device))
         else:
-            self._complain(
+            self._warn_once(
                 f"their regions may take {self._limit} bytes, which is too little for some. Raise "
                 f"that with --cuda-memory-pool-byte-size={self._device}:BYTES"
             )

@@ -1,4 +1,4 @@
-"""The life of a region, in system and in CUDA shared memory alike.
+"""A pool of shared-memory regions that are registered with Triton, on the host or on a GPU.
 
     registering --> idle <--> lent to one tensor
          |           |          |
@@ -31,15 +31,14 @@ _MOST_REGIONS = 128
 _IDLE_SECONDS = 10.0
 
 
-class Region(ABC):
-    """It is named after a segment, whose absence tells any later server that it is stale."""
+class UpstreamRegion(ABC):
+    """A region is named after a segment. If the segment is gone, the region is stale."""
 
     memory: memoryview | DeviceData
 
     def __init__(self, segments: Segments, size: int) -> None:
         self.name, self.descriptor = segments.create()
         self.size = size
-        self.offered = 0  # bytes that Triton may write
         self.idle_since = 0.0
         try:
             os.ftruncate(self.descriptor, size)  # sparse, so it takes no room
@@ -52,30 +51,30 @@ class Region(ABC):
     def _open(self) -> None: ...
 
     @abstractmethod
-    def whereabouts(self) -> dict[str, Any]:
-        """The fields of a registration that tell Triton how to open it."""
+    def registration_fields(self) -> dict[str, Any]:
+        """The fields of a registration that tell Triton how to open the region."""
 
     @abstractmethod
     def fill(self, data: Data) -> None: ...
 
     @abstractmethod
     def free(self) -> None:
-        """Call it only once it is retired, and Triton does not have it open."""
+        """Frees the memory of a retired region, which Triton must not have open."""
 
     def retire(self) -> None:
         Segments.remove(self.name)
         os.close(self.descriptor)
 
 
-R = TypeVar("R", bound=Region)
+R = TypeVar("R", bound=UpstreamRegion)
 
 
-class Regions(ABC, Generic[R]):
-    """Whenever it has no region to lend, the tensor takes the next best way."""
+class RegionPool(ABC, Generic[R]):
+    """Lends each region to one tensor at a time."""
 
     extension: ClassVar[str]  # as the names of Triton's methods begin
     detour: str  # what the log says of tensors that get no region
-    needs: ClassVar[str]  # what Triton must have to open one
+    needs: ClassVar[str]  # what Triton must have to open a region
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
@@ -84,21 +83,18 @@ class Regions(ABC, Generic[R]):
         self._registered: set[R] = set()
         self._idle: list[R] = []
         self._retired: set[R] = set()
-        self._has_accepted = self._has_refused = False  # the Triton at the end of this channel
-        self._must_sweep = self._has_complained = False
+        self._has_accepted = self._has_refused = False  # a registration, on this channel
+        self._must_sweep = self._has_warned = False
 
     @abstractmethod
-    def for_input(self, size: int) -> R | None: ...
-
-    @abstractmethod
-    def for_output(self, expected: int, least: int) -> R | None:
-        """A region whose `offered` is `least` or more."""
+    def take(self, size: int) -> R | None:
+        """Returns a region with room for `size` bytes, or None if there is none to lend."""
 
     @abstractmethod
     def _on_long_idle(self, region: R) -> None: ...
 
     def attach(self, channel: Channel | None) -> None:
-        """Triton may be a new process, which knows none of the regions."""
+        """Starts afresh on a new channel: Triton may have restarted, and know no region."""
         for region in *self._idle, *self._registering:
             self._retire(region)
         self._channel = channel
@@ -109,13 +105,14 @@ class Regions(ABC, Generic[R]):
 
     def release(self, region: R, *, reusable: bool) -> None:
         if reusable and region in self._registered:
-            region.offered = 0
             region.idle_since = monotonic()
             self._idle.append(region)
         else:
             self._retire(region)
 
-    async def tidy(self) -> None:
+    async def tidy(self, *, retire_idle: bool) -> None:
+        while retire_idle and self._idle:
+            self._retire(self._idle.pop())
         for region in list(self._idle):
             if region.idle_since and monotonic() - region.idle_since > _IDLE_SECONDS:
                 region.idle_since = 0.0
@@ -124,26 +121,21 @@ class Regions(ABC, Generic[R]):
             with suppress(ServingError):  # until the next time
                 await self._sweep(self._channel)
 
-    async def unregister_all(self) -> None:
-        while self._idle:
-            self._retire(self._idle.pop())
-        await self.tidy()
-
     def _add(self, make: Callable[[], R]) -> None:
-        """No request waits for a registration: it only starts one for those that follow."""
+        """Starts to register one more region, for later requests. No request waits for that."""
         count = len(self._registered) + len(self._registering)
         if self._channel is None or self._has_refused or count >= _MOST_REGIONS:
             return
         try:
             region = make()
         except (OSError, ServingError) as error:
-            self._complain(f"cannot make a region: {error}")
+            self._warn_once(f"cannot make a region: {error}")
         else:
             self._registering.add(region)
             spawn(self._register(self._channel, region))
 
     async def _register(self, channel: Channel, region: R) -> None:
-        fields = {"name": region.name, "byte_size": region.size, **region.whereabouts()}
+        fields = {"name": region.name, "byte_size": region.size, **region.registration_fields()}
         refusal = None
         try:
             await channel.ask(f"{self.extension}Register", **fields)
@@ -161,7 +153,7 @@ class Regions(ABC, Generic[R]):
             region.retire()
             region.free()
             self._has_refused = True
-            self._complain(
+            self._warn_once(
                 f"it refused a shared-memory region: {refusal}. It needs {self.needs}, this user, "
                 "and --allow-client-shm=true if it has that flag"
             )
@@ -200,7 +192,7 @@ class Regions(ABC, Generic[R]):
             )
         ]
 
-    def _complain(self, reason: str) -> None:
-        if not self._has_complained:
-            self._has_complained = True
+    def _warn_once(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(f"{self.detour}: {reason}")

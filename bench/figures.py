@@ -83,7 +83,7 @@ class Bar:
 
 
 def goals_met(goals: tuple[Goal, ...], result: Result) -> bool | None:
-    """None when there is no goal, or the run cannot tell."""
+    """Returns None if there is no goal, or if the run cannot tell."""
     verdicts = [goal.met(result) for goal in goals]
     if False in verdicts:
         return False

@@ -30,7 +30,7 @@ def ask_stream(server: Server, workload: Workload) -> list[Tensors]:
 
 
 def ask_through_shared_memory(server: Server, workload: Workload) -> list[Tensors]:
-    """For a model with one input, and an output of the same size."""
+    """The model must have one input, and an output of the same size."""
     request = encode(workload)
     raw = request.raw_input_contents.pop()
     with (

@@ -31,7 +31,7 @@ class Row:
 
     @property
     def metric(self) -> str:
-        """The one that the row is about."""
+        """The name of the figure that the row shows."""
         if self.result.values("stubd", "throughput") or not self.goals:
             return "throughput"
         return self.goals[0].metric

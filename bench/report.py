@@ -58,7 +58,7 @@ def describe_goals(goals: Sequence[Goal]) -> str:
 
 
 def describe_overhead(result: Result) -> str:
-    """Empty unless the model was called directly too."""
+    """What each server adds to a direct call. Empty if the model was not called directly."""
     added = [
         f"{label} adds {duration(overhead)}"
         for server, label in (("stubd", "stubd"), ("triton", "Triton"))
@@ -69,7 +69,7 @@ def describe_overhead(result: Result) -> str:
 
 
 def describe_floor(result: Result) -> str:
-    """Empty unless the floor ran beside Triton."""
+    """A note on the floor (workers/floor.py). Empty unless that ran beside Triton."""
     floor, triton = (result.median(server, "throughput") for server in ("floor", "triton"))
     if not floor or not triton:
         return ""

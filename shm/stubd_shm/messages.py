@@ -88,7 +88,7 @@ SEATED = 13  # the batches from here on are clients', and not a warm-up
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class
 INITIALIZED = 21  # whether the model has started workers that import its modules afresh
-LOAD_FAILED = 22  # message, traceback, facts
+LOAD_FAILED = 22  # message, traceback, facts, (file, line) in the model's folder or None
 # batch key, responses, rescheduled keys, 4 times in ns (taken, called, returned, packed), keys of
 # the requests that are to run again alone
 DONE = 23

@@ -84,10 +84,9 @@ class Runner:
             if hasattr(self._model, "initialize"):
                 self._model.initialize(args)
         except Exception as error:
-            place = location(error, model_folder)
-            summary = f"{place}: {headline(error)}" if place else headline(error)
+            summary, place = headline(error), location(error, model_folder)
             facts = _facts(model_class, before_numpy)
-            self._link.send((messages.LOAD_FAILED, summary, model_traceback(error), facts))
+            self._link.send((messages.LOAD_FAILED, summary, model_traceback(error), facts, place))
             return False
         return True
 

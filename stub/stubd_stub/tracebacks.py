@@ -21,14 +21,14 @@ def model_traceback(error: BaseException) -> str:
     return "".join([*report.format(), _advice(error)]).rstrip()
 
 
-def location(error: BaseException, folder: str) -> str | None:
+def location(error: BaseException, folder: str) -> tuple[str, int] | None:
     """The innermost file and line of an error that lie in the model's folder."""
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))
     for filename, line in reversed(places):
         if filename.startswith(folder + os.sep):
-            return f"{os.path.relpath(filename, os.path.dirname(folder))}:{line}"
+            return os.path.relpath(filename, os.path.dirname(folder)), line or 0
     return None
 
 

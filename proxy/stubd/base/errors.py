@@ -1,6 +1,7 @@
 """The exceptions that reach clients."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from stubd_shm.codes import Code
 
@@ -12,13 +13,28 @@ FieldPath = tuple[str | int, ...]
 class ServingError(Exception):
     """A refusal or failure whose message is fit for a client to read."""
 
-    others: Sequence[str] = ()  # further faults that were found with this one
+    others: Sequence["ServingError"] = ()  # further faults that were found with this one
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARG, field: FieldPath = ()) -> None:
         super().__init__(message)
         self.message = message
         self.code = code
         self.field = field  # the part of a model's config that is at fault, for `stubd check`
+
+
+class FileError(ServingError):
+    """A fault in one of a model's files. The message reads `FILE:LINE: REASON`."""
+
+    def __init__(
+        self, reason: str, code: Code = Code.INVALID_ARG, file: Path = Path(), line: int = 0
+    ) -> None:
+        super().__init__(f"{file}:{line}: {reason}" if line else f"{file}: {reason}", code)
+        self.reason = reason
+        self.file = file  # absolute, or relative to the model's repository
+        self.line = line  # 0 if it is not known
+
+    def __str__(self) -> str:
+        return self.message  # `copy.copy` rebuilds `args` from the message, with no file
 
 
 class ModelError(ServingError):

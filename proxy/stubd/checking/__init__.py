@@ -1,1 +1,1 @@
-"""What `stubd check` finds in a model repository."""
+"""Finds the faults of a model repository, for `stubd check`."""

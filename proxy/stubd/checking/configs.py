@@ -1,16 +1,14 @@
-"""All that is wrong with a config, of which a load may have said only the first, or nothing."""
+"""Finds the faults of a config that a load did not reach, or that it lets pass."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig, config_pb
 from stubd.base.settings import Settings
-from stubd.checking.config_file import ConfigFile
-from stubd.checking.findings import Finding
+from stubd.checking.findings import ConfigFile, Finding
 from stubd.config.backends import has_backend
 from stubd.config.checks import config_faults
 from stubd.config.defaults import is_ensemble
@@ -32,7 +30,7 @@ _COMPLETABLE = (
 
 
 def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -> Iterator[Finding]:
-    """For a model that did not load. `code` is its Python files."""
+    """Every fault in the config of a model that did not load. `code` is its Python files."""
     config = file.config
     if config is None or _is_for_triton(config, settings):
         return
@@ -48,16 +46,16 @@ def fault_findings(file: ConfigFile, code: Iterable[Path], settings: Settings) -
         try:
             Limits.of(config_pb.ModelConfig(name=config.name, parameters={key: value}), settings)
         except ServingError as error:
-            yield file.place(error.message)
+            yield file.place(error)
 
 
 def parameter_findings(file: ConfigFile, code: Iterable[Path]) -> Iterator[Finding]:
     for warning in misspelt_parameters(file.config, code) if file.config else ():
-        yield replace(file.place(warning), severity="warning")
+        yield file.at(warning.where, warning.message, "warning")
 
 
 def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
-    """For a machine with no GPU."""
+    """The instance groups that need a GPU, on a machine that has none."""
     if file.config is None or _is_for_triton(file.config, settings):
         return
     for index, group in enumerate(file.config.instance_group):
@@ -74,7 +72,7 @@ def gpu_findings(file: ConfigFile, settings: Settings) -> Iterator[Finding]:
 
 
 def _is_for_triton(config: ModelConfig, settings: Settings) -> bool:
-    """Then its config is for Triton to judge, and its GPUs for Triton to have."""
+    """Whether the model needs a backend of Triton's, which then judges its config."""
     return not is_ensemble(config) and not has_backend(config, settings)
 
 

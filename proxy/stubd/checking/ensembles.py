@@ -1,4 +1,4 @@
-"""Every step of an ensemble that does not fit.
+"""Finds every step of an ensemble that does not load or does not fit.
 
 A load's checks stop at their first fault, so they are made here on one part at a time.
 """
@@ -11,8 +11,7 @@ from functools import partial
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig, config_pb
-from stubd.checking.config_file import ConfigFile
-from stubd.checking.findings import Finding
+from stubd.checking.findings import ConfigFile, Finding
 from stubd.ensembles.checks import check_steps
 from stubd.ensembles.graph import Graph, Step, written_steps
 from stubd.inference.signature import Signature
@@ -23,7 +22,7 @@ _Checks = Iterator[Callable[[], object]]
 
 
 def step_findings(file: ConfigFile, entry: Entry, repository: Repository) -> Iterator[Finding]:
-    """For an ensemble whose own config has passed, and whose steps then failed its load."""
+    """The faults of an ensemble whose own config passed, but whose steps failed its load."""
     assert file.config is not None
     steps = written_steps(file.config)
     broken = {each.name for each in repository.entries if each.error}
@@ -34,14 +33,14 @@ def step_findings(file: ConfigFile, entry: Entry, repository: Repository) -> Ite
         except ServingError as error:
             if step.model in broken:
                 message = f"step {step.index} needs '{step.model}', which does not load"
-                yield file.at(("ensemble_scheduling", "step", step.index), message)
-            elif str(step) not in (entry.error or ""):
-                yield file.place(f"in ensemble '{entry.name}', {step}: {error.message}")
+                yield file.at(step.field, message)
+            else:
+                yield file.at(step.field, f"in ensemble '{entry.name}', {step}: {error.message}")
     for check in *_graph_checks(file.config, steps), *_fit_checks(file.config, loaded):
         try:
             check()
         except ServingError as error:
-            yield file.place(f"in ensemble '{entry.name}', {error.message}")
+            yield file.at(error.field, f"in ensemble '{entry.name}', {error.message}")
 
 
 def _signature_of(step: Step, namespace: str, repository: Repository) -> Signature:
@@ -69,7 +68,7 @@ def _graph_checks(config: ModelConfig, steps: list[Step]) -> _Checks:
 
 
 def _fit_checks(config: ModelConfig, loaded: dict[Step, Signature]) -> _Checks:
-    """Each step with the ensemble's inputs and outputs, and then with each tensor that it reads."""
+    """Checks each step against the ensemble's inputs and outputs, then each tensor it reads."""
     ensemble, bare = Signature(config), Signature(config_pb.ModelConfig())
     for step, model in loaded.items():
         yield partial(check_steps, ensemble, {step: model})

@@ -1,19 +1,19 @@
-"""Loads a repository as a server would, and adds what a load leaves unsaid at its first fault."""
+"""Loads a repository as a server would, then finds the faults after each load's first."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.settings import Settings
-from stubd.checking.config_file import ConfigFile
 from stubd.checking.configs import fault_findings, gpu_findings, parameter_findings
 from stubd.checking.ensembles import step_findings
-from stubd.checking.findings import Finding, finding_at
+from stubd.checking.findings import ConfigFile, Finding, finding_at
 from stubd.checking.sources import served_files, source_findings
+from stubd.crashes.describing import record_of
+from stubd.crashes.stacks import culprit, is_model_code
 from stubd.repository.entry import Entry
 from stubd.server.runtime import Runtime
 from stubd.stubs.crashes import Crash
@@ -60,27 +60,29 @@ async def _findings_of(
     served = served_files(file)
     findings = [] if supervisor.gpu_count else list(gpu_findings(file, settings))
     findings += parameter_findings(file, chain(*served.values()))
-    if entry.error is not None:
+    if (failure := entry.failure) is not None:
         findings += fault_findings(file, chain(*served.values()), settings)
-        is_told = any(crash.id in entry.error for crash in crashes)
-        if entry.lacks_steps and file.config is not None:
-            findings += step_findings(file, entry, runtime.repository)
-            is_told |= entry.error.startswith("failed to load")  # of a step, which tells it itself
-        if not is_told:
-            findings += map(file.place, [entry.error, *entry.other_errors])
+        has_steps = entry.lacks_steps and file.config is not None
+        of_steps = list(step_findings(file, entry, runtime.repository)) if has_steps else []
+        findings += of_steps
+        # A crash has a finding of its own, and so has a step that is missing or did not load.
+        is_crash = any(crash.id in failure.message for crash in crashes)
+        if not is_crash and (failure.field or not of_steps):
+            findings += map(file.place, [failure, *failure.others])
     # Where the load and the reader stop at the same line, the load has the better advice.
     taken = {(each.file, each.line) for each in findings}
     return findings + [
         each
-        for each in await source_findings(file, served, supervisor, entry.error)
+        for each in await source_findings(file, served, supervisor, failure)
         if each.severity == "warning" or (each.file, each.line) not in taken
     ]
 
 
 def _crash_finding(crash: Crash) -> Finding:
-    """At the innermost line of the model's own code, in the thread that died."""
-    folder = crash.model.folder
-    stack = crash.stacks.rpartition("Current thread")[2]
-    found = re.search(rf'File "({re.escape(str(folder))}/[^"]+)", line (\d+)', stack)
-    file, line = (Path(found[1]), int(found[2])) if found else (folder, None)
-    return finding_at(folder, file, line, f"while {crash.phase}, its stub {crash.cause.text}")
+    """A finding at the innermost line of the model's own code, in the thread that died."""
+    folder, threads = crash.model.folder, record_of(crash)["threads"]
+    frame = culprit(threads[0], str(folder)) if threads else None
+    message = f"while {crash.phase}, its stub {crash.cause.text}"
+    if frame is None or not is_model_code(frame, str(folder)):
+        return finding_at(folder, folder, None, message)
+    return finding_at(folder, Path(frame["file"]), frame["line"], message)

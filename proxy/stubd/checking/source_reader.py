@@ -58,7 +58,7 @@ def _may_change_the_path(tree: ast.Module) -> bool:
 
 
 def _missing_execute(tree: ast.Module) -> Iterator[Remark]:
-    """As in Triton, such a model loads. Only where the class could get none from elsewhere."""
+    """Finds a class that cannot have `execute`. As in Triton, such a model still loads."""
     if any(
         getattr(node, field, None) == "execute"
         for node in ast.walk(tree)
@@ -72,7 +72,7 @@ def _missing_execute(tree: ast.Module) -> Iterator[Remark]:
 
 
 def _missing_imports(tree: ast.Module, first_line: int) -> Iterator[Remark]:
-    """Only those under no condition, which are sure to run."""
+    """Finds missing packages among the unconditional imports, which are sure to run."""
     for node in (each for each in tree.body if each.lineno >= first_line):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -136,7 +136,7 @@ def _never_copies(call: ast.Call) -> bool:
 
 
 def _removal(name: str, line: int) -> Iterator[tuple[int, str]]:
-    """NumPy's own error knows what took the name's place."""
+    """A remark if NumPy 2 removed `name`, in NumPy's own words, which name the replacement."""
     if (np := _numpy_2()) is None:
         return
     try:

@@ -1,4 +1,4 @@
-"""What a model's Python files show when they are read in the model's own Python."""
+"""Finds faults in a model's Python files, by running source_reader.py in the model's Python."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import json
 import os
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import FileError, ServingError
 from stubd.base.schemas import ModelConfig, config_pb
-from stubd.checking.config_file import ConfigFile
-from stubd.checking.findings import Finding, Severity, finding_at, finding_in
+from stubd.checking.findings import ConfigFile, Finding, Severity, finding_at
 from stubd.config.backends import find_code
 from stubd.config.fingerprint import fingerprint
 from stubd.config.layout import select_versions, version_folders
@@ -39,7 +37,10 @@ def served_files(file: ConfigFile) -> dict[Path, list[Path]]:
 
 
 async def source_findings(
-    file: ConfigFile, served: dict[Path, list[Path]], supervisor: Supervisor, load_error: str | None
+    file: ConfigFile,
+    served: dict[Path, list[Path]],
+    supervisor: Supervisor,
+    failure: ServingError | None,
 ) -> list[Finding]:
     if file.config is None and "EXECUTION_ENV_PATH" in file.text:
         return []  # there is no telling which Python
@@ -48,11 +49,12 @@ async def source_findings(
     for version, files in served.items():
         try:
             if files:
-                findings += await _read(config, file.folder, version, files, supervisor, load_error)
+                findings += await _read(config, file.folder, version, files, supervisor, failure)
         except ServingError as error:
-            if error.message.partition("\n")[0] not in (load_error or ""):
-                finding = file.place(error.message)
-                findings.append(finding if load_error else replace(finding, severity="warning"))
+            if failure is None:
+                findings.append(file.place(error, "warning"))
+            elif error.message.partition("\n")[0] not in failure.message:
+                findings.append(file.place(error))
     return findings
 
 
@@ -62,16 +64,20 @@ async def _read(
     version: Path,
     files: list[Path],
     supervisor: Supervisor,
-    load_error: str | None,
+    failure: ServingError | None,
 ) -> list[Finding]:
     code = version / "model.py" if version / "model.py" in files else Path(os.devnull)
     with suppress(ServingError):  # the load has said so
         code = find_code(config, version, supervisor.settings)
     environment = await supervisor.environments.prepare(config, folder, version, code)
+    # The imports above the line at which the load failed have worked, by whatever means.
+    failed_at = None if failure is None else 0
+    if isinstance(failure, FileError) and folder.parent / failure.file == code:
+        failed_at = failure.line
     task = {
         "files": files,
         "code": code,
-        "failed_at": _line_reached(folder, code, load_error) if load_error else None,
+        "failed_at": failed_at,
         "path": list(filter(None, [environment.packages, version, folder, code.parent])),
     }
     with tempfile.NamedTemporaryFile("w") as written:  # an argument holds only 128 KiB
@@ -84,13 +90,7 @@ async def _read(
         )
     findings = []
     for path, (line, message, is_fatal) in json.loads(remarks):
-        # Of a model that loads, this file is not imported, or not yet.
-        severity: Severity = "error" if is_fatal and load_error else "warning"
+        # If the model loaded, it has not imported the faulty file, or not yet.
+        severity: Severity = "error" if is_fatal and failure else "warning"
         findings.append(finding_at(folder, Path(path), line, message, severity))
     return findings
-
-
-def _line_reached(folder: Path, code: Path, load_error: str) -> int:
-    """The imports above it have worked, by whatever means."""
-    failure = finding_in(folder, load_error, folder)
-    return (failure.line or 0) if os.path.abspath(failure.file) == os.path.abspath(code) else 0

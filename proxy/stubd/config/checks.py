@@ -4,11 +4,12 @@ Each group of checks is a generator of faults. The first fault is raised, and ca
 A check may assume that the schema's check has passed, but no other.
 """
 
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from stubd.base.errors import FieldPath, ServingError
+from stubd.base.errors import FieldPath, FileError, ServingError
 from stubd.base.log import log
 from stubd.base.schemas import Message, ModelConfig
 from stubd.config.backends import effective_config
@@ -40,7 +41,7 @@ def check_config(config: ModelConfig, folder: Path, config_name: str = "") -> No
     # Not the whole tree, which may hold a data set or an environment.
     code = chain.from_iterable(map(folder.glob, ["*.py", "*/*.py", "*/*/*.py"]))
     for warning in misspelt_parameters(config, islice(code, _MOST_FILES_READ)):
-        log.warning(warning)
+        log.warning(warning.message)
 
 
 def config_faults(config: ModelConfig, folder: Path) -> Faults:
@@ -57,29 +58,20 @@ def config_faults(config: ModelConfig, folder: Path) -> Faults:
 
 
 def _raise_all(faults: Faults, config: ModelConfig, folder: Path, config_name: str) -> None:
-    if found := list(faults):
-        first, *others = (
-            f"{_place(fault.where, config, folder, config_name)}: {fault.message}"
-            for fault in found
-        )
-        error = ServingError(first, found[0].code)
-        error.others = others
-        raise error
+    if errors := [_as_error(fault, config, folder, config_name) for fault in faults]:
+        errors[0].others = errors[1:]
+        raise errors[0]
 
 
-def _place(where: FieldPath, config: ModelConfig, folder: Path, config_name: str) -> str:
-    """Return file and line, unless the fault came from an override or from auto-completion."""
-    path = config_path(folder, config_name)
-    try:
-        written = read_config(folder, config_name)
-        if written is not None:
+def _as_error(fault: Fault, config: ModelConfig, folder: Path, config_name: str) -> ServingError:
+    """Gives a fault its file and line, unless it came from an override or auto-completion."""
+    path, where = config_path(folder, config_name), fault.where
+    with suppress(ServingError, IndexError):
+        if (written := read_config(folder, config_name)) is not None:
             forms = written, effective_config(written, folder)
             if _value_at(config, where) in (_value_at(form, where) for form in forms):
-                line = line_of(read_text(path), where)
-                return f"{path}:{line}" if line else str(path)
-    except (ServingError, IndexError):
-        pass
-    return f"the config of model '{folder.name}'"
+                return FileError(fault.message, fault.code, path, line_of(read_text(path), where))
+    return ServingError(f"the config of model '{folder.name}': {fault.message}", fault.code)
 
 
 def _value_at(config: ModelConfig, where: FieldPath) -> Any:

@@ -32,16 +32,17 @@ class _Block:
     blocks_seen: Counter[str] = field(default_factory=Counter)
 
 
-def line_of(text: str, where: FieldPath) -> int | None:
+def line_of(text: str, where: FieldPath) -> int:
     """Return the line of a field in a config that parses, or that of the nearest block around it.
 
-    Protobuf's parser keeps no positions, so this goes over the tokens again.
+    The line is 0 if there is neither. Protobuf's parser keeps no positions, so this goes over the
+    tokens again.
     """
     lines = _field_lines(text)
     path = _without_zeros(where)
     while path and path not in lines:
         path = path[:-1]
-    return lines.get(path)
+    return lines.get(path, 0)
 
 
 def _field_lines(text: str) -> dict[FieldPath, int]:
@@ -65,6 +66,8 @@ def _field_lines(text: str) -> dict[FieldPath, int]:
         elif token.isidentifier() and following in (":", "{", "<", "["):
             block.last_field = token
             lines.setdefault((*block.path, token), number)
+        elif token[0] in "\"'" and block.last_field in ("key", "name") and len(blocks) == 2:
+            lines.setdefault((block.path[0], token[1:-1]), number)  # as in ("parameters", KEY)
     return lines
 
 

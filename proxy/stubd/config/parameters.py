@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from stubd.base.schemas import ModelConfig
+from stubd.config.faults import Fault, Faults
 
 _OF_EVERY_MODEL = """
     EXECUTE_TIMEOUT_SECONDS INITIALIZE_TIMEOUT_SECONDS MAX_MEMORY_MB MAX_REQUESTS SPARE_INSTANCES
@@ -27,7 +28,7 @@ _BY_BACKEND = {
 _LEAST_LIKENESS = 0.85  # MAX_REQUEST has 0.96 with MAX_REQUESTS, and MAX_RESULTS has 0.78
 
 
-def misspelt_parameters(config: ModelConfig, code: Iterable[Path]) -> Iterator[str]:
+def misspelt_parameters(config: ModelConfig, code: Iterable[Path]) -> Faults:
     """Yields a warning for each likely misspelling, unless a file in `code` names that key."""
     if config.backend not in _BY_BACKEND:  # its code is elsewhere, or it is an ensemble
         return
@@ -45,9 +46,10 @@ def misspelt_parameters(config: ModelConfig, code: Iterable[Path]) -> Iterator[s
                 if re.search(rf"(?<!\w){re.escape(key)}(?!\w)", text):
                     del suspects[key]
     for key, meant in suspects.items():
-        yield (
+        yield Fault(
+            ("parameters", key),
             f"parameter {key} of model '{config.name}' is unknown to stubd, and the model's code "
-            f"does not name it. Did you mean {meant}?"
+            f"does not name it. Did you mean {meant}?",
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import FileError, ServingError
 from stubd.base.schemas import ModelConfig, config_pb
 from stubd_shm.codes import Code
 
@@ -46,7 +46,7 @@ def read_config(folder: Path, config_name: str = "") -> ModelConfig | None:
     try:
         return text_format.Parse(_respell(text), config_pb.ModelConfig())
     except (text_format.ParseError, ValueError) as error:
-        raise ServingError(_explain(error, path, text), Code.INTERNAL) from None
+        raise _syntax_error(error, path, text) from None
 
 
 def read_labels(path: Path) -> list[str]:
@@ -86,17 +86,17 @@ def _respell(text: str) -> str:
 
 
 def _not_utf8(path: Path, line: int) -> ServingError:
-    return ServingError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.", Code.INTERNAL)
+    return FileError("this is not UTF-8. Save the file as UTF-8.", Code.INTERNAL, path, line)
 
 
-def _explain(error: Exception, path: Path, text: str) -> str:
+def _syntax_error(error: Exception, path: Path, text: str) -> ServingError:
     cause = _POSITION.sub("", str(error))
     number = error.GetLine() if isinstance(error, text_format.ParseError) else None
     if not number:
-        return f"{path}: {cause}"
+        return FileError(cause, Code.INTERNAL, path)
     lines = text.split("\n")
     line = lines[min(number, len(lines)) - 1].strip()
-    return f"{path}:{number}: {_with_advice(cause, line)}"
+    return FileError(_with_advice(cause, line), Code.INTERNAL, path, number)
 
 
 def _with_advice(cause: str, line: str) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import copy
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from stubd.base.errors import ServingError
@@ -36,8 +37,7 @@ class Entry:
         self.arriving: list[Model] = []  # still loading
         self.leaving: dict[Model, asyncio.Task[None]] = {}  # finishing what they had
         self.reasons: dict[int, str] = {}  # why each other version that was tried is not serving
-        self.error: str | None = None  # of the last load, if it failed
-        self.other_errors: Sequence[str] = ()  # found along with it
+        self.failure: ServingError | None = None  # of the last load
         self.is_loading = False
         self.was_requested = False  # rather than loaded only as a step of an ensemble
         self.is_overridden = False  # what serves came with a load request, not from its folder
@@ -49,6 +49,11 @@ class Entry:
         self._settings = factory.supervisor.settings
         self._loaded_from: tuple[Path, Fingerprint, ModelConfig] | None = None
         self._uploads: dict[Model, Upload] = {}
+
+    @property
+    def error(self) -> str | None:
+        """Why the last load failed, if it did."""
+        return self.failure.message if self.failure else None
 
     async def load(
         self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps
@@ -82,7 +87,7 @@ class Entry:
                 await self._start(list(models.values()), config, load_steps)
                 self._uploads.update((model, upload) for model in models.values() if upload)
                 self._replace(models)
-            self._loaded_from, self.error = (folder, files, config), None
+            self._loaded_from, self.failure = (folder, files, config), None
             self.is_overridden = bool(override.config)
             self.reasons = {
                 version: why for version, why in self.reasons.items() if why == UNLOADED
@@ -92,7 +97,7 @@ class Entry:
         except Exception as cause:
             is_files = isinstance(cause, OSError)  # the text names the file that is at fault
             error = ServingError(repr(cause)) if is_files else as_serving_error(cause)
-            self.error, self.other_errors = error.message, error.others
+            self.failure = copy.copy(error)  # without the traceback, which holds the new models
             if self.models:
                 self.steps = serving_steps
             tried = versions.keys() - self.models.keys()
@@ -106,7 +111,7 @@ class Entry:
     def unload(self) -> None:
         self._replace({})
         self.reasons = dict.fromkeys(self.reasons, UNLOADED)
-        self.error = self.files = self._loaded_from = None
+        self.failure = self.files = self._loaded_from = None
         self.was_requested = False
 
     async def wait_until_stopped(self) -> None:

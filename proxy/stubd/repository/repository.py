@@ -216,7 +216,8 @@ class Repository(Catalog):
         owner.steps = entries = list(self._steps_of(ensemble))
         if loop := _path_to(owner, entries, set()):
             names = " -> ".join(entry.name for entry in [owner, *loop])
-            raise ServingError(f"ensembles contain each other in a cycle: {names}")
+            message = f"ensembles contain each other in a cycle: {names}"
+            raise ServingError(message, field=("ensemble_scheduling",))
         load = partial(self._load, override=Override(), requested=False, if_changed=True)
         await all_or_nothing(*map(load, entries))
         self._link(ensemble)

@@ -8,9 +8,10 @@ import enum
 import logging
 from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
-from stubd.base.errors import ServingError, StubDied
+from stubd.base.errors import FileError, ServingError, StubDied
 from stubd.base.log import about, log
 from stubd.inference.request import Request, fail_all
 from stubd.metrics.custom import Account
@@ -221,7 +222,11 @@ class Stub(Workload):
         self.facts = message[3]
         if not self.facts["before_numpy"]:  # otherwise the import gets another try
             self.process.output.record(logging.ERROR, message[2])
-        self._fail_reply(ServingError(self.model.environment.with_advice(message[1])))
+        reason, place = self.model.environment.with_advice(message[1]), message[4]
+        if place is None:
+            self._fail_reply(ServingError(reason))
+        else:
+            self._fail_reply(FileError(reason, file=Path(place[0]), line=place[1]))
         # It would exit by itself, but for any thread that `initialize` left running.
         self._loop.call_later(_SECONDS_TO_EXIT, self.discard)
 

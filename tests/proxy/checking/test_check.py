@@ -122,6 +122,9 @@ MODELS = {
     "limit": model(config="".join(parameter(key, "many") for key in ["OTHER", *LIMITS])),
     "on_broken": ensemble("syntax_only"),
     "misfit": ensemble("good", "WRONG"),
+    "in_itself": ensemble("in_itself"),
+    "no_environment": model(config="\n" + parameter("EXECUTION_ENV_PATH", "/absent")),
+    "platform": {"config.pbtxt": '\nplatform: "tensorrt_plan"', "1/model.plan": ""},
 }
 OLD_NUMPY = {
     "model.py": """import numpy as xp
@@ -204,6 +207,9 @@ def findings(tmp_path_factory):
         ("unfinished", [("config.pbtxt:2", "labels.txt"), ("model.py:1", "ZeroDivisionError")]),
         ("on_broken", [("config.pbtxt:5", "needs 'syntax_only'")]),
         ("misfit", [("config.pbtxt:5", "'WRONG'")]),
+        ("in_itself", [("config.pbtxt:4", "cycle"), ("config.pbtxt:5", "needs 'in_itself'")]),
+        ("no_environment", [("config.pbtxt:2", "does not exist")]),
+        ("platform", [("config.pbtxt:2", "--upstream")]),
     ],
 )
 def test_every_problem_is_reported_once_with_its_file_and_line(findings, name, expected):

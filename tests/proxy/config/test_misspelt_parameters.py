@@ -12,7 +12,7 @@ MISSPELT = {"m": model(ECHO, "\n" + parameter("EXECUTE_TIMEOUT_SECOND", 5))}
 
 def suggestions(*keys, backend="python", code=()):
     config = config_pb.ModelConfig(backend=backend, parameters={key: {} for key in keys})
-    return [each.rpartition(" ")[2][:-1] for each in misspelt_parameters(config, code)]
+    return [each.message.rpartition(" ")[2][:-1] for each in misspelt_parameters(config, code)]
 
 
 def test_a_strict_check_asks_what_was_meant(tmp_path):

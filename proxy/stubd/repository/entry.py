@@ -22,6 +22,7 @@ from stubd.config.reading import read_config
 from stubd.inference.model import Model
 from stubd.instances.stub_model import StubModel
 from stubd.repository.factory import LoadSteps, ModelFactory
+from stubd.repository.own_writes import OwnWrites
 
 UNLOADED = "unloaded"
 
@@ -42,6 +43,7 @@ class Entry:
         self.was_requested = False  # rather than loaded only as a step of an ensemble
         self.is_overridden = False  # what serves came with a load request, not from its folder
         self.files: Fingerprint | None = None  # at the last load, whether it worked or not
+        self.own_writes = OwnWrites()
         self.steps: list[Entry] = []  # of an ensemble
         self.lacks_steps = False  # its last load failed because of them
         self.lock = asyncio.Lock()

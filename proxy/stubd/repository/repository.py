@@ -21,6 +21,8 @@ from stubd.repository.entry import Entry
 from stubd.stubs.supervisor import Supervisor
 from stubd_shm.codes import Code
 
+_SECONDS_TO_LEAVE = 1.0  # how long a replaced version may hold up the next reload of its model
+
 
 class Repository(Catalog):
     def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
@@ -138,7 +140,14 @@ class Repository(Catalog):
 
     async def _load_polled(self, entry: Entry) -> bool:
         try:
-            return await self._try_load(entry)
+            is_loaded = await self._try_load(entry)
+            if entry.leaving:  # the old version's `finalize` may write files too
+                await asyncio.wait(entry.leaving.values(), timeout=_SECONDS_TO_LEAVE)
+            async with entry.lock:
+                if entry.folder is not None and entry.files is not None:
+                    accept = entry.own_writes.accept
+                    entry.files = await asyncio.to_thread(accept, entry.folder, entry.files)
+            return is_loaded
         finally:
             del self._polled[entry]
 

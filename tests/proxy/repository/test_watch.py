@@ -2,6 +2,7 @@ import shlex
 import shutil
 from contextlib import suppress
 
+import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.commands import run_stubd, stubd
@@ -87,3 +88,39 @@ def test_new_models_answer_the_command_that_new_prints(serve):
 def test_watch_refuses_explicit_mode(tmp_path):
     result = run_stubd("serve", tmp_path, "--watch", "--model-control-mode=explicit")
     assert result.returncode == 2 and "--watch loads every model" in result.stderr
+
+
+def wait_for_a_later_poll(server, number):
+    write_models(server.repository, {"other": saying(number)})
+    wait_for_answer(server, "other", number)
+
+
+@pytest.mark.parametrize("name", ["'log.txt'", "f'{time.time_ns()}.log'", "'generated.py'"])
+def test_a_model_that_writes_to_its_folder_at_each_load_is_not_reloaded_for_ever(serve, name):
+    write = f"Path(__file__).with_name({name}).write_text('1'); mark('loads')"
+    server = serve({"m": saying(1, write)}, "--watch")
+    server.wait_for_log("'m' writes to its own folder")
+    loads = len(server.marks("loads"))
+    for number in 1, 2, 3:
+        wait_for_a_later_poll(server, number)
+    assert len(server.marks("loads")) == loads
+    write_models(server.repository, {"m": saying(2, write)})
+    wait_for_answer(server, "m", 2)
+
+
+def test_a_model_that_writes_to_its_folder_in_finalize_is_not_reloaded_for_ever(serve):
+    hook = "pass\n            def finalize(self): Path(__file__).with_name('log').write_text('1')"
+    server = serve({"m": saying(1, hook)}, "--watch")
+    write_models(server.repository, {"m": saying(2, hook)})
+    server.wait_for_log("'m' writes to its own folder")
+
+
+def test_code_that_is_edited_during_each_of_several_loads_goes_live(serve):
+    server = serve({"m": saying(0)}, "--watch")
+    write_models(server.repository, {"m": saying(1, "hold('load1')")})
+    for number in 1, 2, 3:
+        server.wait_at_gate(f"load{number}")
+        write_models(server.repository, {"m": saying(number + 1, f"hold('load{number + 1}')")})
+        server.open_gate(f"load{number}")
+    server.open_gate("load4")
+    wait_for_answer(server, "m", 4)

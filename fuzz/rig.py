@@ -74,7 +74,7 @@ class Rig(logging.Handler):
 
     async def _build(self) -> None:
         self.core = core = Core(settings := Settings())
-        self.model = core.repository._serving["echo", ""] = Echo()
+        self.model = core.repository.serving["echo", ""] = Echo()
         self.frontend = Frontend(settings, core.gateway, core.memory)
 
     def emit(self, record: logging.LogRecord) -> None:

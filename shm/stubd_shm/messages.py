@@ -11,11 +11,11 @@ extras    (correlation id, flags, timeout in microseconds, parameters, trace), o
 A request key below zero is a filler's: it may recur in its batch, and its outputs are not sent.
 
 The kinds are plain integers because msgpack packs an enum several times slower. The messages of
-every request, EXECUTE and DONE, have no class, because making one costs a third of a microsecond.
+each request and call have no class, because making one costs a third of a microsecond.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 # The outputs that may stay on a GPU: all, or those named.
 DeviceOutputs = Literal[True] | Sequence[str]
@@ -43,21 +43,6 @@ class Load(NamedTuple):
     model_folder: str
     pinned: Sequence[str]  # the paths of modules whose bytes the proxy keeps
     config_json: str | None  # if this stub is to run `auto_complete_config` on it
-
-
-class Call(NamedTuple):
-    """A model's call to another model."""
-
-    key: int
-    model: str
-    version: int  # -1 for the latest
-    id: str
-    tensors: Sequence[Any]
-    outputs: tuple[str, ...]
-    extras: tuple[Any, ...]
-    streams: bool  # the caller takes any number of responses
-    preferred_device: int | None
-    parents: Sequence[int]  # the keys of the requests that the call is for
 
 
 class Options(NamedTuple):
@@ -99,7 +84,9 @@ RELEASE = 27  # address of a tensor that the proxy lent
 LOGGED = 28  # a record is in the stdout pipe: log it before any response that follows
 ASK = 29  # question key, method, arguments
 TELL = 30  # method, arguments
-CALL = 31  # the fields of Call
+# call key, model, version, id, tensors, outputs, extras, decoupled, preferred device or None,
+# parent request keys
+CALL = 31
 CANCEL_CALL = 32  # call key
 CONSUMED = 33  # call key, bytes of its stream that the model has read
 BLOCKED = 34  # call key, key of the batch that waits for it or None, whether all batches wait

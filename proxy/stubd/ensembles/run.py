@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class _StepRequest(Request):
-    __slots__ = ("frame", "run", "size", "step")
+    __slots__ = ("frame", "run", "step")
     is_step = True
 
     def __init__(self, run: Run, frame: Frame, step: Step) -> None:
@@ -37,7 +37,6 @@ class _StepRequest(Request):
         self.run = run
         self.frame = frame
         self.step = step
-        self.size = 0  # of its inputs
 
     def deliver(self, response: Response) -> None:
         self.run.on_response(self, response)
@@ -56,7 +55,7 @@ class _StepRequest(Request):
 class Run:
     """One request to an ensemble."""
 
-    __slots__ = ("_charged", "_ensemble", "_held", "_plan", "_steps", "flow", "gpu", "request")
+    __slots__ = ("_charged", "_ensemble", "_own_bytes", "_plan", "_steps", "flow", "gpu", "request")
 
     def __init__(self, ensemble: Ensemble, request: Request, plan: Plan) -> None:
         self._ensemble = ensemble
@@ -68,16 +67,14 @@ class Run:
         request.holder = self
         ensemble.runs.add(self)
         inputs, request.inputs = request.inputs, ()
-        # The bytes in running steps, less the request's own, which its sender has counted.
-        self._held = self._charged = 0
+        self._charged = self._own_bytes = 0  # the request's sender has counted its own inputs
         for tensor in inputs:
-            self._held -= len(tensor[3])
+            self._own_bytes += len(tensor[3])
         self._go_on(self.flow.begin(inputs, ensemble.signature.inputs))
 
     def on_response(self, step: _StepRequest, response: Response) -> None:
         if response.final:
             self._steps.pop(step, None)
-            self._held -= step.size
             if gates := self._ensemble.gates:
                 gates[step.step.index].leave(step)
         if self.request.ended:
@@ -92,11 +89,10 @@ class Run:
         try:
             outputs = response.outputs
             work = self.flow.receive(step.frame, step.step, outputs, response.final)
-            is_large = self._charged > 0 or step.step.streams
             for tensor in outputs or ():
-                is_large = is_large or len(tensor[3]) > REQUEST_OVERHEAD_BYTES
-            if is_large and not self.flow.is_over:
-                self._charge(work, may_refuse=not step.step.streams and not step.step.scope)
+                if len(tensor[3]) > REQUEST_OVERHEAD_BYTES or self._charged or step.step.streams:
+                    self._charge(work, may_refuse=not step.step.streams and not step.step.scope)
+                    break
             self._go_on(work)
         except Exception as fault:
             self.request.cancel(as_serving_error(fault))
@@ -111,10 +107,12 @@ class Run:
 
     def _charge(self, work: list[Work], *, may_refuse: bool) -> None:
         """Counts the tensors between the steps. A stream is slowed down instead of refused."""
-        due = (inputs for frame, _, inputs in work if frame.parent is None)
-        held = self._held + self.flow.held_bytes() + sum(len(t[3]) for each in due for t in each)
+        held = self.flow.held_bytes() - self._own_bytes
+        if not self.flow.buffered:  # or the flow has counted the inputs of the steps
+            inputs = [*(step.inputs for step in self._steps), *(each for _, _, each in work)]
+            held += sum(len(tensor[3]) for each in inputs for tensor in each)
         growth, budget = max(held, 0) - self._charged, self._ensemble.gateway.budget
-        if may_refuse and growth > 0:
+        if may_refuse and growth > 0 and not self.flow.is_over:
             budget.check_room(growth)
         budget.used += growth
         self._charged += growth
@@ -146,21 +144,15 @@ class Run:
             self._finish(last)
 
     def _launch(self, request: _StepRequest, inputs: list[Tensor]) -> None:
-        self._steps[request] = None
-        if request.frame.parent is None:  # the flow counts what follows from a stream
-            for tensor in inputs:
-                request.size += len(tensor[3])
-            self._held += request.size
-        # A sequence that waits for a slot must not keep the one that has it from its end.
-        if (gates := self._ensemble.gates) and not request.envelope.correlation_id:
-            gates[request.step.index].enter(request, partial(self._send, request, inputs))
-        else:
-            self._send(request, inputs)
-
-    def _send(self, request: _StepRequest, inputs: list[Tensor]) -> None:
         ensemble, step = self._ensemble, request.step
+        self._steps[request] = None
         request.inputs = _fitted(inputs, ensemble.step_inputs[step.index])
-        ensemble.gateway.submit(request, step.model, step.version, ensemble.namespace)
+        target = request, step.model, step.version, ensemble.namespace
+        # A sequence that waits for a slot must not keep the one that has it from its end.
+        if ensemble.gates and not request.envelope.correlation_id:
+            ensemble.gates[step.index].enter(request, partial(ensemble.gateway.submit, *target))
+        else:
+            ensemble.gateway.submit(*target)
 
     def _finish(self, outputs: list[Tensor] | None) -> None:
         ensemble, request = self._ensemble, self.request

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 Parameters = Mapping[str, bool | int | float | str]
 
@@ -33,8 +34,13 @@ class Envelope(NamedTuple):
     wants_timings: bool = False
 
     def for_step(self, outputs: tuple[str, ...]) -> Envelope:
-        return Envelope(outputs, *self[1:_FIRST_OF_CLIENT])  # type: ignore[arg-type]
+        inherited: Any = self[1:_FIRST_OF_CLIENT]
+        return asking_for(outputs) if inherited == _NOTHING else Envelope(outputs, *inherited)
 
 
 _FIRST_OF_CLIENT = Envelope._fields.index("classes")
 PLAIN = Envelope()  # of a request that asks for nothing but all outputs
+_NOTHING = PLAIN[1:_FIRST_OF_CLIENT]
+
+# The envelope of a request that only names its outputs. Making one takes five times as long.
+asking_for = lru_cache(256)(Envelope)

@@ -33,7 +33,8 @@ class Catalog:
         self._factory = ModelFactory(supervisor, add_layers, self.publish)
         self._settings = supervisor.settings
         self._entries: dict[str, list[Entry]] = {}  # by name; several only with namespacing
-        self._serving: dict[tuple[str, str], Model] = {}  # by name and version, where unambiguous
+        # What `find` gives, by name and version, where that is the same in every namespace.
+        self.serving: dict[tuple[str, str], Model] = {}
         self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name, during the start
         self._loads: dict[asyncio.Task[None], Entry] = {}
         self.started = self.stopping = False
@@ -47,8 +48,6 @@ class Catalog:
 
     def find(self, name: str, version: str = "", namespace: str = "") -> Model:
         """The loaded model that a request names. One in the caller's `namespace` comes first."""
-        if not namespace and (model := self._serving.get((name, version))):
-            return model
         if version and not (version.isascii() and version.isdecimal() and len(version) < 20):
             raise ServingError(f"invalid model version specified: {version!r} is not a number")
         entries = [entry for entry in self._entries.get(name, ()) if entry.models]
@@ -106,11 +105,11 @@ class Catalog:
 
     def publish(self) -> None:
         """Makes a change of the loaded models visible, to clients and to ensembles."""
-        self._serving = {}
+        self.serving = {}
         for name, entries in self._entries.items():
             if len(loaded := [entry for entry in entries if entry.models]) == 1:
                 for model in loaded[0].models.values():  # lowest version first
-                    self._serving[name, ""] = self._serving[name, model.version_text] = model
+                    self.serving[name, ""] = self.serving[name, model.version_text] = model
         ensembles = [model for model in self.models() if isinstance(model, Ensemble)]
         for _ in ensembles:  # a change takes a round to pass each level of nesting
             before = [ensemble.info.revision for ensemble in ensembles]

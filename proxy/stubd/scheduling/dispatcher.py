@@ -230,6 +230,7 @@ class Dispatcher:
             self._end(endings)
         if self._quarantine.waiting.size or self._reserved:
             self._run_suspect(now_ns, refused)
+        is_plain = not (self._is_limited or self._prepares or self._quarantine.suspects)
         # Idle stubs first. Only then are batches staged behind running ones.
         for staging in False, True:
             misses = 0
@@ -240,11 +241,14 @@ class Dispatcher:
                 stub = seat.stub
                 if seat.is_paused or len(stub.batches) >= (stub.depth if staging else stub.slots):
                     continue
-                if batch := batcher.take(seat.number, now_ns, staging):
-                    if self._start(seat, batch):
-                        misses = 0
-                    else:
-                        refused.add(seat)
+                if not (batch := batcher.take(seat.number, now_ns, staging)):
+                    continue
+                if is_plain:
+                    stub.start(batch)
+                elif not self._start(seat, batch):
+                    refused.add(seat)
+                    continue
+                misses = 0
         can_take = False  # a busy stub will wake us, and a timer costs as much as a small request
         for seat in seats:
             stub = seat.stub
@@ -268,11 +272,11 @@ class Dispatcher:
         try:
             if self._prepares:
                 self._prepare(batch)
-            seat.stub.start(batch)
         except Exception as fault:
-            if not any(request.ended for request in batch if request.key > 0):
-                fail_all(batch, as_serving_error(fault))
+            fail_all(batch, as_serving_error(fault))
             self.batch_returned(seat, batch)
+        else:
+            seat.stub.start(batch)
         return True
 
     def _release(self, seat: Seat) -> None:

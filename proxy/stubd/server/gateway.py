@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Container
 from typing import Any
 
@@ -11,6 +10,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.settings import Settings
 from stubd.inference.budget import Budget
 from stubd.inference.gateway import ModelInfo, Operation
+from stubd.inference.model import Model
 from stubd.inference.request import Request
 from stubd.memory.gpu_memory import GpuMemory
 from stubd.repository.catalog import StillLoading
@@ -46,6 +46,8 @@ class LocalGateway:
         self._waiting: dict[str, _Waiting] = {}  # by model
 
     def describe(self, name: str, version: str = "", namespace: str = "") -> ModelInfo | None:
+        if model := self.repository.serving.get((name, version)):
+            return model.info
         try:
             return self.repository.find(name, version, namespace).info
         except StillLoading:
@@ -60,15 +62,9 @@ class LocalGateway:
     def submit(self, request: Request, name: str, version: str = "", namespace: str = "") -> None:
         if request.ended:
             return None
-        try:
-            model = self.repository.find(name, version, namespace)
-        except (ServingError, StillLoading) as error:
-            load = self.repository.load_under_way(name) if request.is_from_warm_up else None
-            if isinstance(error, StillLoading):
-                load = error.loaded
-            elif load is None:
-                return request.fail(error)
-            return self._hold(request, name, version, namespace, load)
+        model = self.repository.serving.get((name, version))
+        if model is None and (model := self._find_for(request, name, version, namespace)) is None:
+            return None
         try:
             if self._waiting and name in self._waiting:
                 self._release(name, self._waiting[name])  # or this one would overtake them
@@ -89,13 +85,22 @@ class LocalGateway:
     async def control(self, operation: Operation, *arguments: Any) -> Any:
         return await getattr(self.controls, operation)(*arguments)
 
-    def _hold(
-        self, request: Request, name: str, version: str, namespace: str, load: asyncio.Future[Any]
-    ) -> None:
+    def _find_for(self, request: Request, name: str, version: str, namespace: str) -> Model | None:
+        """The request's model. Without one, the request has been failed or is being held."""
+        try:
+            return self.repository.find(name, version, namespace)
+        except (ServingError, StillLoading) as error:
+            load = self.repository.load_under_way(name) if request.is_from_warm_up else None
+            if isinstance(error, StillLoading):
+                load = error.loaded
+            elif load is None:
+                request.fail(error)
+                return None
         if (waiting := self._waiting.get(name)) is None:
             self._waiting[name] = waiting = made = _Waiting(self.repository, name)
             load.add_done_callback(lambda _: self._release(name, made))
         request.holder, waiting.requests[request] = waiting, (version, namespace)
+        return None
 
     def _release(self, name: str, waiting: _Waiting) -> None:
         if self._waiting.get(name) is waiting:

@@ -91,12 +91,14 @@ class Workload(ABC):
     def start(self, batch: Sequence[Request]) -> None:
         """Sends a batch with the next `flush`.
 
-        If that cannot be done, as when memory runs out, this fails the request that was the
-        trouble, sends nothing, and raises. The other requests are then still the caller's.
+        If that cannot be done, as when memory runs out, the request that was the trouble fails,
+        and the others go back to the dispatcher.
         """
         records: list[Any] = []
         try:
             for request in batch:
+                request.holder = self
+                self.open[request.key] = request
                 inputs: Sequence[Any] = request.inputs
                 if request.extra_inputs:
                     inputs = [*inputs, *request.extra_inputs]
@@ -128,20 +130,15 @@ class Workload(ABC):
             key = batch[0].key
             self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
         except Exception as fault:
-            for record in records:
-                self.link.take_back(record[2])
-            error = as_serving_error(fault)
             is_one = len(records) < len(batch) and request.key > 0  # a filler is nobody's request
-            fail_all([request] if is_one else batch, error)
-            raise error from None
-        for request in batch:
-            request.holder = self
-            self.open[request.key] = request
+            fail_all([request] if is_one else batch, as_serving_error(fault))
+            return self._return_batch(batch, records)
         self.batches[key] = batch, records
         self._unticketed += 1
         self.requests_taken += len(batch)
         if 0 < self.model.limits.requests <= self.requests_taken:
             self.wear_out("max_requests", f"it has taken {self.requests_taken} (MAX_REQUESTS)")
+        return None
 
     def flush(self) -> None:
         if not self._unticketed:
@@ -169,15 +166,19 @@ class Workload(ABC):
         for key in list(islice(reversed(self.batches), unstarted)):
             batch, records = self.batches.pop(key)
             self.requests_taken -= len(batch)
-            for request, record in zip(batch, records, strict=True):
-                self.open.pop(request.key, None)  # a filler may be in the batch many times
-                self.link.take_back(record[2])
-                if request.ended:
-                    self.link.send((messages.FORGET, request.key))
-            if self._dispatcher is not None and self.seat is not None:
-                self._dispatcher.batch_returned(self.seat, batch)
-            else:
-                fail_all(batch, ServingError("its stub never started it", Code.INTERNAL))
+            self._return_batch(batch, records)
+
+    def _return_batch(self, batch: Sequence[Request], records: list[Any]) -> None:
+        for record in records:
+            self.link.take_back(record[2])
+        for request in batch:
+            self.open.pop(request.key, None)  # a filler may be in the batch many times
+            if request.ended:
+                self.link.send((messages.FORGET, request.key))
+        if self._dispatcher is not None and self.seat is not None:
+            self._dispatcher.batch_returned(self.seat, batch)
+        else:
+            fail_all(batch, ServingError("its stub never started it", Code.INTERNAL))
 
     def allow_overlap(self) -> None:
         """Lets batches run at once, since the model's `execute` has turned out to be async."""

@@ -10,7 +10,7 @@ from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.tasks import once_a_turn
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
-from stubd.inference.envelope import Envelope
+from stubd.inference.envelope import Envelope, asking_for
 from stubd.inference.request import Request, Response
 from stubd.stubs.deadlocks import Wait
 from stubd.stubs.link import Link, Message
@@ -46,7 +46,7 @@ class BlsCall(Request):
     )
 
     def __init__(self, calls: Calls, number: int, callee: str) -> None:
-        super().__init__()
+        Request.__init__(self)
         self.calls = calls
         self.number = number
         self.callee = callee
@@ -82,6 +82,7 @@ class Calls:
         self._link = link
         self._supervisor = stub.model.supervisor
         self._gateway = self._supervisor.gateway
+        self._waits = self._supervisor.deadlocks.waits
         self._gpu = self._supervisor.memory.gpu
         self._open: dict[int, BlsCall] = {}
         self._closed = False
@@ -112,7 +113,7 @@ class Calls:
             call.cancel()
 
     def answer(self, call: BlsCall, response: Response) -> None:
-        self._supervisor.deadlocks.forget(call)
+        self._waits.pop(call, None)
         if not response.final:
             call.unread += response.size
             return self._send(call, response)
@@ -142,26 +143,34 @@ class Calls:
         return None
 
     def _on_call(self, message: Message) -> None:
-        asked, stub = messages.Call._make(message[1:]), self._stub
-        call = self._open[asked.key] = BlsCall(self, asked.key, asked.model)
-        call.id = asked.id
+        _, number, name, version, request_id, tensors, outputs, extras, streams, at, parents = (
+            message
+        )
+        stub, budget = self._stub, self._gateway.budget
+        call = self._open[number] = BlsCall(self, number, name)
+        call.id, size = request_id, REQUEST_OVERHEAD_BYTES
         try:
-            call.inputs = self._link.adopt(asked.tensors, {})
-            size = REQUEST_OVERHEAD_BYTES
+            call.inputs = self._link.adopt(tensors, {})
             for tensor in call.inputs:
                 size += len(tensor[3])
-            self._gateway.budget.charge(size)
-            call.charged = size
+            if len(self._open) > 1:  # one call always fits, or a full server would finish nothing
+                budget.check_room(size)
         except ServingError as unsent:
             return call.fail(unsent)
+        budget.used += size
+        call.charged = size
         if self._gpu.pools:
             call.may_be_on_device = True
-        if asked.preferred_device != messages.HOST:
-            call.device_outputs, call.preferred_gpu = True, asked.preferred_device
-        sequence, flags, timeout_us, parameters, _ = asked.extras
-        call.envelope = Envelope(asked.outputs or None, parameters, sequence, flags, 0, timeout_us)
-        call.parents = [stub.open[key] for key in asked.parents if key in stub.open]
-        call.trace = next((each.trace for each in call.parents if each.trace), None)
+        if at != messages.HOST:
+            call.device_outputs, call.preferred_gpu = True, at
+        sequence, flags, timeout_us, parameters, _ = extras
+        if sequence or flags or timeout_us or parameters:
+            call.envelope = Envelope(outputs or None, parameters, sequence, flags, 0, timeout_us)
+        elif outputs:
+            call.envelope = asking_for(outputs)
+        call.parents = [stub.open[key] for key in parents if key in stub.open]
+        for parent in call.parents:
+            call.trace = call.trace or parent.trace
         call.batch = next(iter(stub.batches), None)
         if call.batch is not None and stub.seat is not None and stub.seat.claim is not None:
             call.claim = stub.seat.claim
@@ -169,9 +178,9 @@ class Calls:
         if call.parents and all(each.ended for each in call.parents):
             call.cancel()  # the cancellation and the call have crossed
         call.is_from_warm_up = stub.is_starting
-        call.refusal_of_streams = "" if asked.streams else _NEEDS_STREAM
-        version_text = "" if asked.version < 0 else str(asked.version)
-        return self._gateway.submit(call, asked.model, version_text, stub.model.namespace)
+        call.refusal_of_streams = "" if streams else _NEEDS_STREAM
+        version_text = "" if version < 0 else str(version)
+        return self._gateway.submit(call, name, version_text, stub.model.namespace)
 
     def _on_cancel(self, message: Message) -> None:
         if call := self._open.get(message[1]):

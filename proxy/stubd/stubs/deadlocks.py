@@ -34,16 +34,14 @@ class Wait(NamedTuple):
 class Deadlocks:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._waits: dict[Request, Wait] = {}  # by call, in the order of their first reports
+        # By call, in the order of their first reports. A call that is answered is removed.
+        self.waits: dict[Request, Wait] = {}
         self._is_search_due = False
         self._pause_seconds = _SHORTEST_PAUSE_SECONDS
 
     def note(self, call: Request, wait: Wait) -> None:
-        self._waits[call] = wait
+        self.waits[call] = wait
         self._search_soon()
-
-    def forget(self, call: Request) -> None:
-        self._waits.pop(call, None)
 
     def _search_soon(self) -> None:
         if not self._is_search_due:
@@ -68,7 +66,7 @@ class Deadlocks:
         self._search_soon()
 
     def _stuck_calls(self) -> dict[Request, Wait]:
-        stuck = self._waits
+        stuck = self.waits
         while True:
             blocked = _blocked_by(stuck.values())
             remaining = {

@@ -5,10 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from time import monotonic_ns
 
-from stubd.base.per_loop import PerLoop
 from stubd_shm import linux
 
 
@@ -16,12 +14,13 @@ class Alarm:
     def __init__(self, ring: Callable[[], None]) -> None:
         self.ring = ring
         self._timer: _Timer | None = None
-        self._share = ExitStack()
         self._is_closed = False
 
     def open(self) -> None:
         if self._timer is None and not self._is_closed:
-            self._timer = self._share.enter_context(_timers.use())
+            loop = asyncio.get_running_loop()
+            self._timer = _timers[loop] = _timers.get(loop) or _Timer()
+            self._timer.users += 1
 
     def set_by(self, due_ns: int) -> None:
         """Rings no later than `due_ns`. An earlier time that is already set stands."""
@@ -34,9 +33,8 @@ class Alarm:
         """Stops the alarm for good. Later calls of `set_by` do nothing."""
         self._is_closed = True
         if self._timer is not None:
-            self._timer.due_ns.pop(self, None)
+            self._timer.release(self)
             self._timer = None
-            self._share.close()
 
 
 class _Timer:
@@ -44,6 +42,7 @@ class _Timer:
 
     def __init__(self) -> None:
         self.due_ns: dict[Alarm, int] = {}
+        self.users = 0
         self._next_ns: int | None = None
         self._loop = asyncio.get_running_loop()
         self._descriptor = linux.timerfd_create()
@@ -55,9 +54,14 @@ class _Timer:
             if self._next_ns is None or due_ns < self._next_ns:
                 self._set(due_ns)
 
-    def close(self) -> None:
-        self._loop.remove_reader(self._descriptor)
-        os.close(self._descriptor)
+    def release(self, alarm: Alarm) -> None:
+        """Forgets a closed alarm. The timer closes with its last one."""
+        self.due_ns.pop(alarm, None)
+        self.users -= 1
+        if not self.users:
+            del _timers[self._loop]
+            self._loop.remove_reader(self._descriptor)
+            os.close(self._descriptor)
 
     def _set(self, due_ns: int) -> None:
         self._next_ns = due_ns
@@ -78,4 +82,4 @@ class _Timer:
                 self._set(earliest)
 
 
-_timers = PerLoop(_Timer)
+_timers: dict[asyncio.AbstractEventLoop, _Timer] = {}  # each server has a loop of its own

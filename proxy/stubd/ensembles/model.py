@@ -76,6 +76,7 @@ class Ensemble(Model):
         } | self._own_labels
         self.decoupled = self.config.model_transaction_policy.decoupled = bool(streaming)
         self.step_inputs = [model.signature.inputs for model in models.values()]
+        self.may_be_cached = all(model.may_be_cached for model in models.values())
         revisions = [model.revision for model in models.values()]
         if revisions != self._revisions:  # the model of some step, however deep, was replaced
             self._revisions = revisions

@@ -33,6 +33,8 @@ class ResponseCache:
     def _look_up(self, model: Model, request: Request) -> None:
         if request.envelope.correlation_id:
             return  # its answer depends on the requests before it
+        if not model.may_be_cached:
+            return  # an ensemble learns this only when its steps are linked
         key = _key(b"%d" % model.info.revision, request)
         found = self.entries.get(key)
         took_ns = monotonic_ns() - request.received_ns

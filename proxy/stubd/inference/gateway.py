@@ -43,6 +43,7 @@ class ModelInfo:
     decoupled: bool  # it may give any number of responses to a request
     labels: dict[str, list[str]]  # the class names of each output that has them
     parameters: dict[str, str]  # of its config
+    may_be_cached: bool  # False if its answers can change with no new revision
 
 
 class Gateway(Protocol):

@@ -80,6 +80,7 @@ class Model(ABC):
             self.decoupled,
             self.labels,
             {key: value.string_value for key, value in self.config.parameters.items()},
+            self.may_be_cached,
         )
 
     def owner_of_sequence(self, request: Request) -> Model:

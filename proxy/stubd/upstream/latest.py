@@ -31,6 +31,7 @@ class LatestVersion(Model):
     """
 
     newest: UpstreamModel
+    may_be_cached = False
 
     def __init__(self, upstream: Upstream, name: str) -> None:
         super().__init__(name, 0, Path())

@@ -33,7 +33,7 @@ class _Unchecked(Signature):
 
 
 class UpstreamModel(Model):
-    may_be_cached = False  # Triton has its own cache
+    may_be_cached = False  # Triton has its own cache, and gives no sign of new weights
 
     def __init__(
         self, upstream: Upstream, latest: LatestVersion, version: int, config: ModelConfig

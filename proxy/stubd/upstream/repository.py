@@ -106,8 +106,6 @@ class JoinedRepository(Repository):
             # A config can name an environment to run, which --allow-model-upload would not guard.
             raise ServingError(f"model '{name}' is Triton's: send a config for it to Triton itself")
         await self._upstream.ask("RepositoryModelLoad", model_name=name)
-        for model in self._upstream.models.get(name, {}).values():
-            model.revise()  # its weights may be new, which no config shows
         await self._await_change()
         return self.publish()
 

@@ -109,11 +109,13 @@ class Rig(logging.Handler):
                 connection.buffer_updated(size)
                 while transport.is_paused and not transport.is_closed:
                     await asyncio.sleep(0)
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-        while self.frontend.turns.is_behind():
+        quiet_turns = 0
+        while quiet_turns < _TURNS_TO_SETTLE:  # a task that ends may start steps, and they a task
+            await self.frontend.slicer.drain()
             await asyncio.sleep(0)
-        for _ in range(_TURNS_TO_SETTLE):
-            await asyncio.sleep(0)
+            quiet_turns += 1
+            if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(tasks)
+                quiet_turns = 0
         connection.connection_lost(None)
-        while self.frontend.turns.is_behind():
-            await asyncio.sleep(0)
+        await self.frontend.slicer.drain()

@@ -7,8 +7,9 @@ import resource
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
+from stubd.base.settings import Settings
+
 if TYPE_CHECKING:
-    from stubd.base.settings import Settings
     from stubd.protocols.connection import ClientConnection
 
 _SPARE_DESCRIPTORS = 64  # for stubs that have to be replaced, and for refusals

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.inference.envelope import Parameters
@@ -12,15 +12,13 @@ from stubd.inference.request import Request, Tensor
 from stubd.inference.signature import check_string_count, element_count, malformed_strings
 from stubd.memory.device_data import DeviceData
 from stubd.protocols.classification import classify, cost_of_classifying
+from stubd.protocols.frontend import Frontend
 from stubd.protocols.parameters import Fields
 from stubd.protocols.regions.cuda import CudaRegion
 from stubd.protocols.regions.registry import Place, copy_in_steps
 from stubd.protocols.slicing import LIGHT_COST, Steps
 from stubd_shm.messages import INLINE_BYTES
 from stubd_shm.strings import count_more_strings
-
-if TYPE_CHECKING:
-    from stubd.protocols.frontend import Frontend
 
 _COST_OF_COUNTING = 128 << 10  # one step of it
 
@@ -48,14 +46,15 @@ class ClientRequest(Request):
         self.unread: list[Steps[None]] | None = None  # the copies of large inputs from regions
 
     def look_up_model(self) -> ModelInfo | None:
-        """Call it before reading the tensors. It raises if the model cannot take the request."""
+        """Describes the model, or raises if it cannot take the request. None: it is loading."""
         model = self.frontend.model_to_run(self.model_name, self.model_version)
         if model is not None and model.decoupled:
             self.check_can_take(model)
         return model
 
     def submit(self, forwarded: Parameters | None = None) -> None:
-        """`forwarded` headers win over parameters, because a gateway may have set them."""
+        """Sends the request to its model. `forwarded` headers win over its own parameters."""
+        # A reverse proxy may have set the headers, and a client must not override it.
         if forwarded:
             parameters = {**(self.envelope.parameters or {}), **forwarded}
             self.envelope = self.envelope._replace(parameters=parameters)
@@ -87,7 +86,7 @@ class ClientRequest(Request):
         return not self.has_counted_strings and any(each[1] == "BYTES" for each in self.inputs)
 
     def prepare_inputs(self) -> Steps[None]:
-        """For a request that has inputs `unread`, or is large and `has_strings_to_count`."""
+        """Copies the `unread` inputs from their regions, and counts the strings of BYTES inputs."""
         unread, self.unread, model_name = self.unread, None, self.model_name
         for copy in unread or ():
             yield from copy
@@ -126,7 +125,7 @@ class ClientRequest(Request):
             ]
 
     def as_asked(self, outputs: Sequence[Tensor]) -> Steps[Sequence[Tensor]]:
-        """Classifies outputs, and writes them to regions: such a one is left with no data."""
+        """Classifies outputs or writes them to regions. An output in a region keeps no data."""
         classes = self.envelope.classes
         if classes is None and self.places is None:
             return outputs

@@ -1,17 +1,20 @@
-"""Compressed bodies. One may expand only as far as its size or its tensors make plausible."""
+"""gzip and deflate. A request may expand only as far as its size or tensors make plausible."""
 
 from __future__ import annotations
 
+import asyncio
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stubd.base.errors import ServingError
+from stubd.protocols.slicing import LIGHT_COST, Steps, awaited
 from stubd_shm.codes import Code
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}  # "deflate" has zlib's framing, in HTTP and gRPC alike
 
 _FREE_BYTES, _FREE_RATIO = 8 << 20, 16
 _INPUT_STEP, _OUTPUT_STEP = 64 << 10, 1 << 20
+_THREAD_COST = 64 << 10  # above this, compressing moves to a thread, where zlib frees the GIL
 
 # Tells from the start of a body how large its tensors say that it is.
 Declared = Callable[[memoryview], int]
@@ -49,7 +52,15 @@ def inflate(
     return result
 
 
-def deflate(parts: list[bytes | memoryview], encoding: bytes, level: int = 1) -> bytes:
+def deflate(parts: Sequence[bytes | memoryview], encoding: bytes, level: int = 1) -> Steps[bytes]:
+    if (cost := level * sum(map(len, parts))) > _THREAD_COST:
+        return (yield from awaited(asyncio.to_thread(_deflate, parts, encoding, level)))
+    if cost > LIGHT_COST:
+        yield cost
+    return _deflate(parts, encoding, level)
+
+
+def _deflate(parts: Sequence[bytes | memoryview], encoding: bytes, level: int) -> bytes:
     deflater = zlib.compressobj(level, wbits=WINDOW_BITS[encoding])
     # In pieces, since zlib holds the GIL while it gathers the output of one call.
     pieces = (

@@ -6,17 +6,31 @@ import asyncio
 import fcntl
 import sys
 import termios
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.protocols.stalls import WriteWatch
-
-if TYPE_CHECKING:
-    from stubd.protocols.frontend import Frontend
+from stubd.protocols.frontend import Frontend
 
 _LINGER_SECONDS = 5
 _UNACKNOWLEDGED, _UNREAD = termios.TIOCOUTQ, termios.FIONREAD  # SIOCOUTQ and SIOCINQ of tcp(7)
+
+
+class WriteWatch:
+    """Tells a slow reader from one that has stopped."""
+
+    def __init__(self) -> None:
+        self._taken = self._seconds = 0
+
+    def seconds_stalled(self, written: int, unsent: int) -> int:
+        """Call this once a second, with the bytes written so far and those still waiting.
+
+        The backlog alone would not do: it also grows while a reader is merely the slower one.
+        """
+        taken = written - unsent
+        self._seconds = self._seconds + 1 if unsent and taken == self._taken else 0
+        self._taken = taken
+        return self._seconds
 
 
 class ClientConnection(asyncio.BufferedProtocol):
@@ -75,6 +89,8 @@ class ClientConnection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost = self._is_over = True
         self.frontend.admission.forget(self)
+        if self.frontend.departures.waiters:
+            self.frontend.departures.notify()
 
     def check_stalled(self) -> None:
         """Called once a second, to give up on a peer that has stalled."""
@@ -127,7 +143,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.transport.abort()
 
     def abort_for_fault(self, error: Exception) -> None:
-        """For a fault of the server's own, after which the client could not trust the bytes."""
+        """Aborts after a fault of the server's own, which may have left a message half written."""
         self.abort()
         as_serving_error(error)  # it logs a bug
 
@@ -141,6 +157,11 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.transport.write_eof()
         self._idle[self] = None
         self._idle.move_to_end(self, last=False)
+
+    def _note_idle(self) -> None:
+        """Makes this the last connection that is closed to make room."""
+        self._idle[self] = None
+        self._idle.move_to_end(self)
 
     def _in_kernel(self, queue: int) -> int:
         try:

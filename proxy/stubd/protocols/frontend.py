@@ -12,6 +12,7 @@ from email.utils import formatdate
 
 from stubd.base.errors import ServingError, shutting_down
 from stubd.base.settings import ApiKey, Settings
+from stubd.base.tasks import Progress
 from stubd.inference.envelope import Parameters
 from stubd.inference.gateway import Gateway, ModelInfo
 from stubd.memory.tensor_memory import TensorMemory
@@ -21,7 +22,6 @@ from stubd.protocols.converter import Converter
 from stubd.protocols.decode_cache import DecodeCache
 from stubd.protocols.regions.registry import Regions
 from stubd.protocols.slicing import Slicer, Steps, awaited
-from stubd.protocols.turns import Turns
 from stubd_shm.codes import Code
 
 STALLED_REQUEST_SECONDS = 60
@@ -38,27 +38,27 @@ class Frontend:
         self.http_decoded, self.grpc_decoded = DecodeCache(), DecodeCache()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
         self.admission = Admission(self.settings)
-        self.turns = Turns(self.loop)
-        self.slicer = Slicer(self.turns)
+        self.slicer = Slicer()
         self.date_field = _date_field()
         self.is_closed = False  # the time for its clients to finish is over
         self.patience: float | None = None  # once it is stopping: see `ClientConnection.wind_down`
         self.budget = gateway.budget
+        self.departures = Progress(self.loop)  # notified when a connection is lost
         self._inflating = asyncio.Semaphore(2)
         # Every read is copied out or parsed before the next, so one buffer serves all sockets.
         self.read_buffer = memoryview(bytearray(256 << 10))
 
     def tick(self) -> None:
-        """Called once a second."""
+        """Renews the date, and drops stalled and surplus connections. Call it once a second."""
         self.date_field = _date_field()
         if connections := self.admission.everyone():
-            self.turns.for_each(connections, lambda each: each.check_stalled())
+            self.slicer.for_each(connections, lambda each: each.check_stalled())
             self.admission.count_descriptors()  # models may have taken the spare ones
             self.admission.make_room()
 
     def begin_drain(self, patience: float) -> None:
         self.patience = patience
-        self.turns.for_each(self.admission.admitted, lambda each: each.wind_down(patience))
+        self.slicer.for_each(self.admission.admitted, lambda each: each.wind_down(patience))
 
     def model_to_run(self, name: str, version: str) -> ModelInfo | None:
         """Describes the model of a client's request, or raises why the request cannot run.
@@ -81,14 +81,14 @@ class Frontend:
     async def inflate(
         self, body: bytes | memoryview, encoding: bytes, limit: int, declared: Declared
     ) -> bytearray:
-        """A few at a time, since what they will take is not known, or counted, until they end."""
+        """Decompresses in a thread. Few run at once, since a result counts only when whole."""
         async with self._inflating:
             return await asyncio.to_thread(
                 inflate, body, encoding, limit, declared, self.budget.check_room
             )
 
     def most_elements(self, model_name: str, version: str) -> int:
-        """In any request that the model would accept: a compressed one may declare no more."""
+        """The most elements that the model accepts, and so that a compressed body may declare."""
         try:
             model = self.gateway.describe(model_name, version)
         except ServingError:
@@ -119,7 +119,7 @@ def _date_field() -> bytes:
 
 
 def check_key(key: ApiKey | None, headers: Mapping[bytes, bytes], prefix: str = "") -> None:
-    """`headers` has names in lower case."""
+    """Raises unless the headers, named in lower case, hold the key of a restricted API."""
     if key is not None:
         name = prefix + key.header
         if not hmac.compare_digest(headers.get(name.lower().encode(), b""), key.value.encode()):

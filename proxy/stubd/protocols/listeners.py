@@ -25,7 +25,7 @@ from stubd.protocols.tls import TlsLayer, tls_context
 
 _BACKLOG = 4096
 _SECONDS_TO_FLUSH = 1.0
-_POLL_SECONDS = 0.005
+_DEADLINE_CHECK_SECONDS = 0.1  # the deadline of a drain may move
 _RETRY_SECONDS = 0.25
 # How long a stopping server waits for another request on an idle connection. Where another server
 # has the same port, no request need fail, so the wait is worth more.
@@ -79,7 +79,7 @@ class Listeners:
             self._metrics_retry = spawn(self._open_metrics_later())
 
     async def join_shared_ports(self) -> None:
-        """From here on, the kernel gives this server its share of the clients."""
+        """Listens on the shared ports, so the kernel gives this server its share of clients."""
         for port in self._ports:
             if port.is_shared:
                 await self._listen(port)
@@ -130,7 +130,7 @@ class Listeners:
         await self._listen(port)
 
     async def _open_metrics(self) -> bool:
-        """The port is never shared, since scrapes would mix the counters of two servers.
+        """Opens the metrics port. It is never shared: scrapes would mix two servers' counters.
 
         False means that the server which this one is to replace may still have it.
         """
@@ -159,7 +159,7 @@ class Listeners:
             self._metrics_retry.cancel()
         frontend.begin_drain(_SHARED_PATIENCE_SECONDS if self._shares_any else _PATIENCE_SECONDS)
         if not self._shares_http:
-            self._router = Router(routes.find_route_while_stopping)
+            self._router = Router(partial(routes.find_api_route, infers=False))
         await asyncio.gather(*map(self._give_up, filter(self._closes_first, self._ports)))
         await asyncio.sleep(0)  # a connection is made one turn after it is accepted
         try:
@@ -209,12 +209,16 @@ class Listeners:
         port.socket.close()
 
     async def _wait_for_clients(self, deadline: Callable[[], float]) -> bool:
-        for connection in list(self._frontend.admission.admitted):
-            while not connection.is_lost:
-                if self._loop.time() >= deadline():
-                    return False
-                await asyncio.sleep(_POLL_SECONDS)
-        return True
+        clients = list(self._frontend.admission.admitted)
+
+        def have_left() -> bool:
+            while clients and clients[-1].is_lost:
+                clients.pop()
+            return not clients
+
+        while not have_left() and (seconds := deadline() - self._loop.time()) > 0:
+            await self._frontend.departures.until(have_left, min(seconds, _DEADLINE_CHECK_SECONDS))
+        return have_left()
 
     def _tick(self) -> None:
         self._clock = self._loop.call_later(1, self._tick)

@@ -98,7 +98,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
 
     def resume_writing(self) -> None:
         self._is_socket_full = False
-        self._frontend.turns.defer(self._send)
+        self._frontend.slicer.defer(self._send)
 
     # From the connection.
 
@@ -199,8 +199,8 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         try:
             while self._queue and not self._is_socket_full:
                 self._encrypt()
-                if self._queue and not self._frontend.turns.has_time():
-                    self._frontend.turns.defer(self._send)
+                if self._queue and not self._frontend.slicer.has_time():
+                    self._frontend.slicer.defer(self._send)
                     break
             if self._ending is not None and not self._queue:
                 with suppress(ssl.SSLError):  # it sends close_notify, and then wants the client's

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
-from stubd.protocols.stalls import WriteWatch
+from stubd.protocols.connection import WriteWatch
 from tests.support.models import model
 from tests.support.waiting import wait_until
 from tests.support.wire import (

@@ -22,7 +22,7 @@ COUNT = 2000
 def rig(monkeypatch):
     """Each look at the time takes a millisecond, whatever the machine."""
     clock = partial(next, itertools.count(time.monotonic(), 0.001))
-    monkeypatch.setattr("stubd.protocols.turns.monotonic", clock)
+    monkeypatch.setattr("stubd.protocols.slicing.monotonic", clock)
     rig = Rig()
     yield rig
     rig.shut_down()

@@ -50,7 +50,7 @@ class GrpcConnection(FrameReader):
         # All the answers of one turn of the loop leave in one write.
         self._flush_soon = once_a_turn(frontend.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
-        self._writer = FrameWriter(frontend, self._on_ended)
+        self._writer = FrameWriter(frontend.budget, self._on_ended)
         self._graceful_close = GracefulClose(self)
         self._last_served: int | None = None  # the stream that the final GOAWAY named
         self._after_greeting: Callable[[], None] | None = None
@@ -81,7 +81,7 @@ class GrpcConnection(FrameReader):
         self._after_greeting = partial(self._go_away, Http2Error(reason, frames.ENHANCE_YOUR_CALM))
 
     def _is_greeting(self) -> bool:
-        """Until the client's first call, or a second of silence.
+        """Whether the client has yet to make a call, or to be silent for a second.
 
         If GOAWAY comes right behind the greeting, grpcio may miss it. Its channel then stays READY,
         and retries every call on the dead connection until the call's deadline.
@@ -127,7 +127,7 @@ class GrpcConnection(FrameReader):
             self.abort()
         elif self._streams:
             is_blocked = self._writer.is_blocked
-            self.frontend.turns.for_each(
+            self.frontend.slicer.for_each(
                 self._streams.values(), lambda stream: stream.rpc.check_stalled(is_blocked)
             )
 
@@ -164,7 +164,7 @@ class GrpcConnection(FrameReader):
             stream.rpc.begin(stream.is_half_closed)
 
     def _charge_for(self, stream: Stream, metadata: Metadata) -> bool:
-        """A few bytes open a stream that may hold a thousand times as many."""
+        """Counts a stream as bytes in flight: a few bytes open one that holds thousands."""
         fields = metadata.headers.items()
         size = _STREAM_BYTES + sum(len(name) + len(value) + _FIELD_BYTES for name, value in fields)
         try:
@@ -184,7 +184,7 @@ class GrpcConnection(FrameReader):
                 self._flush_soon()
 
     def _on_control(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
-        """Frames of other kinds are to be ignored. So is GOAWAY: its sender closes when done."""
+        """Handles the other frames. It ignores unknown ones, and GOAWAY, whose sender closes."""
         frames.check_control(kind, flags, stream_id, len(payload))
         if kind == frames.RST_STREAM:
             if stream := self._streams.get(stream_id):
@@ -257,19 +257,16 @@ class GrpcConnection(FrameReader):
             self.frontend.budget.used -= stream.charged
         stream.rpc.close()
         if not self._streams and not self._is_over:
-            try:
-                self._idle.move_to_end(self)
-            except KeyError:
-                self._idle[self] = None
+            self._note_idle()
             if self._last_served is not None:
                 self._flush_soon()
 
     def _forget_all(self) -> None:
         self._unparsed = b""
-        self.frontend.turns.for_each(self._streams.values(), self._forget)
+        self.frontend.slicer.for_each(self._streams.values(), self._forget)
 
     def _on_fault(self, error: Exception) -> None:
-        """The place in the bytes is lost, so no call on this connection can go on."""
+        """Ends the connection and its calls, because the place in the bytes is lost."""
         try:
             if not isinstance(error, Http2Error):
                 failure = as_serving_error(error)

@@ -15,7 +15,7 @@ from stubd.base.schemas import Message
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.control import Fields, UnaryRpc, unary
 
-_LOOK_SECONDS = 0.5
+_CHECK_SECONDS = 0.5
 
 
 async def _check(frontend: Frontend, request: Message) -> Fields:
@@ -23,21 +23,17 @@ async def _check(frontend: Frontend, request: Message) -> Fields:
 
 
 class _Watch(UnaryRpc):
-    """It takes one message like the others, but answers again whenever the status changes."""
+    """A call that takes one message, and answers again whenever the status changes."""
 
-    __slots__ = ("_told",)
     request_class = HealthCheckRequest
-
-    def begin(self, half_closed: bool) -> None:
-        self._told: Fields | None = None
-        super().begin(half_closed)
+    _told: Fields | None = None
 
     async def answer(self, request: Message) -> None:
         frontend = self.connection.frontend
         try:
             while not self.is_finished and frontend.patience is None:
                 self._tell(await _check(frontend, request))
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_CHECK_SECONDS)
             self.wind_down()
         except Exception as error:
             self.fail(as_serving_error(error))

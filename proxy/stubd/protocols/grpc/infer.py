@@ -1,9 +1,10 @@
-"""ModelInfer and ModelStreamInfer."""
+"""The gRPC methods that run inference: ModelInfer and ModelStreamInfer."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
@@ -27,10 +28,6 @@ from stubd.protocols.slicing import JobQueue, Steps, while_wanted
 from stubd.protocols.status import shortened
 from stubd_shm.messages import INLINE_BYTES
 
-if TYPE_CHECKING:
-    from stubd.protocols.grpc.connection import GrpcConnection
-    from stubd.protocols.grpc.methods import Metadata
-
 _ERROR_TAG, _RESPONSE_TAG = b"\x0a", b"\x12"  # in ModelStreamInferResponse
 
 
@@ -43,7 +40,7 @@ class _GrpcRequest(ClientRequest):
         self.refusal_of_streams = rpc.refusal_of_streams
 
     def read(self, message: Bytes) -> bool:
-        """Takes what the message asks for. Returns False if it needs `read_in_steps` instead."""
+        """Takes what the message asks for. Returns False if it needs `submit_in_steps` for that."""
         cache = self.frontend.grpc_decoded
         if parts := guess_parts(message, LONGEST_KEY_BYTES):
             key, request_id, tensors = parts
@@ -61,8 +58,8 @@ class _GrpcRequest(ClientRequest):
             cache[key] = Decoded.of(self, range(len(raw)), len(raw))
         return True
 
-    def read_in_steps(self, message: Bytes) -> Steps[None]:
-        """For a message with much beside its raw tensors, which means typed `contents`."""
+    def _read_in_steps(self, message: Bytes) -> Steps[None]:
+        """Reads a message that has much beside its raw tensors, which means typed `contents`."""
         rest, raw, refusal = yield from self.frontend.converter.convert(
             size_without_tensors(message), self.is_wanted, unpack_contents, memoryview(message)
         )
@@ -73,9 +70,16 @@ class _GrpcRequest(ClientRequest):
         self.charge(max(0, sum(map(len, raw)) - len(message)))  # a varint of 1 byte may become 8
         fill_request(self, fields, raw)
 
-    def submit_in_steps(self) -> Steps[None]:
-        yield from self.prepare_inputs()
-        self.submit(self.rpc.metadata.forwarded)
+    def submit_in_steps(self, undecoded: Bytes | None) -> Steps[None]:
+        """Submits a large request. `undecoded` is its message, if `read` left that alone."""
+        try:
+            if undecoded is not None:
+                yield from self._read_in_steps(undecoded)
+            yield from self.prepare_inputs()
+            self.submit(self.rpc.metadata.forwarded)
+        except Exception as error:
+            self.cancel(as_serving_error(error))
+            error.__traceback__ = None  # a cycle through a future would keep the message
 
     def is_wanted(self) -> bool:
         return not self.rpc.is_finished
@@ -129,23 +133,20 @@ class _GrpcRequest(ClientRequest):
         return response_parts(name, version, self.id, outputs, response.parameters, final)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class _InferRpc(Rpc):
-    __slots__ = ("is_half_closed", "outbox", "requests", "was_asked")
-    refusal_of_streams = (
+    requests: set[_GrpcRequest] = field(default_factory=set)
+    is_half_closed: bool = False
+    outbox: JobQueue | None = None  # from the first response that needs one
+    refusal_of_streams: ClassVar[str] = (
         "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
         "ModelStreamInfer."
     )
 
-    def __init__(self, connection: GrpcConnection, stream: int, metadata: Metadata) -> None:
-        Rpc.__init__(self, connection, stream, metadata)
-        self.requests: set[_GrpcRequest] = set()
-        self.is_half_closed = self.was_asked = False
-        self.outbox: JobQueue | None = None  # from the first response that needs one
-
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
         raise NotImplementedError
 
-    def on_message(self, message: Bytes) -> None:
+    def on_message(self, message: Bytes) -> Steps[None] | None:
         if self.was_asked and self.refusal_of_streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
         request = _GrpcRequest(self)
@@ -160,36 +161,23 @@ class _InferRpc(Rpc):
             self.was_asked = True
             self.requests.add(request)
             if not is_read:
-                self._prepare(request, request.read_in_steps(message), request.submit_in_steps())
-            elif request.unread or (len(message) > INLINE_BYTES and request.has_strings_to_count()):
-                self._prepare(request, request.submit_in_steps())
-            else:
-                request.submit(self.metadata.forwarded)
+                return request.submit_in_steps(message)
+            if request.unread or (size > INLINE_BYTES and request.has_strings_to_count()):
+                return request.submit_in_steps(None)
+            request.submit(self.metadata.forwarded)
         except Exception as error:
             request.cancel(as_serving_error(error))
         if request.ended and self.backlog() > request.frontend.settings.stream_buffer_bytes:
             budget.check_room(0)  # refusals that nobody reads would pile up without end
-
-    def _prepare(self, request: _GrpcRequest, *stages: Steps[None]) -> None:
-        def run_stages() -> Steps[None]:
-            self.preparing = done = request.frontend.loop.create_future()
-            try:
-                for stage in stages:
-                    yield from stage
-            finally:
-                self.preparing = None
-                done.set_result(None)
-
-        request.frontend.slicer.run(run_stages(), request.cancel, request.is_wanted)
+        return None
 
     def send_in_steps(self, steps: Steps[None], size: int) -> None:
-        if self.outbox is None:
-            self.outbox = JobQueue(self.connection.frontend.slicer)
+        self.outbox = self.outbox or JobQueue(self.connection.frontend.slicer)
         # Even on a call that has ended: `deliver` gives back what its request holds.
         self.outbox.add(steps, size, self.fail, lambda: True)
 
     def on_abandoned(self) -> None:
-        self.connection.frontend.turns.for_each(self.requests, _GrpcRequest.cancel)
+        self.connection.frontend.slicer.for_each(self.requests, _GrpcRequest.cancel)
 
     def declared_size(self, start: memoryview) -> int:
         return declared_size(start, self.connection.frontend.most_elements)

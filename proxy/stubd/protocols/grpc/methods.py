@@ -17,41 +17,13 @@ from stubd_shm.codes import Code
 
 _SERVICE = "/inference.GRPCInferenceService/"
 # By method: its API as --grpc-restricted-protocol names it, and what answers it.
-_CONTROL: dict[str, tuple[str, control.Method]] = {
-    "ServerLive": ("health", control.live),
-    "ServerReady": ("health", control.ready),
-    "ModelReady": ("health", control.model_ready),
-    "ServerMetadata": ("metadata", control.server_metadata),
-    "ModelMetadata": ("metadata", control.model_metadata),
-    "ModelConfig": ("model-config", control.model_config),
-    "ModelStatistics": ("statistics", control.statistics),
-    "RepositoryIndex": ("model-repository", control.index),
-    "RepositoryModelLoad": ("model-repository", control.load),
-    "RepositoryModelUnload": ("model-repository", control.unload),
-    "LogSettings": ("logging", control.log_settings),
-    "TraceSetting": ("trace", control.trace_settings),
-    "SystemSharedMemoryStatus": ("shared-memory", control.region_status),
-    "SystemSharedMemoryRegister": ("shared-memory", control.register_region),
-    "SystemSharedMemoryUnregister": ("shared-memory", control.unregister_region),
-    "CudaSharedMemoryStatus": ("shared-memory", control.cuda_region_status),
-    "CudaSharedMemoryRegister": ("shared-memory", control.register_cuda_region),
-    "CudaSharedMemoryUnregister": ("shared-memory", control.unregister_cuda_region),
-}
 _METHODS: dict[str, tuple[str, type[Rpc]]] = {
     f"{_SERVICE}ModelInfer": ("inference", UnaryInfer),
     f"{_SERVICE}ModelStreamInfer": ("inference", StreamInfer),
-    **{
-        _SERVICE + name: (
-            api,
-            control.unary(
-                getattr(service_pb, f"{name}Request"),
-                getattr(service_pb, f"{name}Response"),
-                method,
-            ),
-        )
-        for name, (api, method) in _CONTROL.items()
-    },
 }
+for _name, (_api, _method) in control.METHODS.items():
+    _classes = getattr(service_pb, f"{_name}Request"), getattr(service_pb, f"{_name}Response")
+    _METHODS[_SERVICE + _name] = _api, control.unary(*_classes, _method)
 
 _GRPC = b"content-type", b"application/grpc"
 _CONTENT_TYPE = re.compile(rb"application/grpc(?:[+;].*)?", re.IGNORECASE)
@@ -61,7 +33,7 @@ _COMPRESSION_LEVELS = {"none": 0, "low": 1, "medium": 6, "high": 9}
 
 
 def _standard_method(path: str) -> tuple[str, type[Rpc]]:
-    """Health and reflection. Their schemas are imported on first use, which keeps starts short."""
+    """Finds a method of health or reflection. Importing those on first use keeps starts short."""
     if path.startswith("/grpc."):
         from stubd.protocols.grpc import health, reflection
 
@@ -73,17 +45,7 @@ def _standard_method(path: str) -> tuple[str, type[Rpc]]:
 
 
 class Metadata:
-    __slots__ = (
-        "compression_level",
-        "encoding",
-        "errors_end_stream",
-        "forwarded",
-        "headers",
-        "refusal",
-        "refusal_head",
-        "rpc_class",
-        "timeout",
-    )
+    """What a call's headers mean. Calls with the same block of headers share one."""
 
     def __init__(self, frontend: Frontend, fields: Headers) -> None:
         settings = frontend.settings
@@ -118,7 +80,7 @@ class Metadata:
 
 
 def _decoded(field: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
-    """Binary metadata travels as base64, with or without padding, and may be a list.
+    """Decodes binary metadata, which is base64, with or without padding, and may be a list.
 
     A parameter is text, so a byte that is not UTF-8 is spelled out, as in `\\xff`.
     """

@@ -105,10 +105,10 @@ class FrameReader(ClientConnection):
     def _read_rest(self, data: bytes, position: int) -> bool:
         """Says whether the turn was long enough for all the frames that are whole."""
         while position < len(data) and not self._is_over:
-            if not self.frontend.turns.has_time():
+            if not self.frontend.slicer.has_time():
                 self._unparsed = data[position:]
                 self.transport.pause_reading()
-                self.frontend.turns.defer(self._read_on)
+                self.frontend.slicer.defer(self._read_on)
                 return False
             position, before = self._read_frames(data, position), position
             if position == before:

@@ -50,8 +50,6 @@ _POOL = _make_pool()
 
 
 class _Reflection(Rpc):
-    __slots__ = ()
-
     def on_message(self, message: Bytes) -> None:
         request = parse(reflection_pb2.ServerReflectionRequest, bytes(message))
         if self.charged:

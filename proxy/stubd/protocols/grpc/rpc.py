@@ -10,19 +10,18 @@ from __future__ import annotations
 
 import asyncio
 import struct
-from collections import deque
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.base.tasks import spawn
 from stubd.protocols.compression import WINDOW_BITS, deflate
+from stubd.protocols.connection import WriteWatch
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
-from stubd.protocols.grpc.compressor import Compressor
 from stubd.protocols.grpc.header_blocks import Headers
 from stubd.protocols.grpc.wire import first_tensor_offset
-from stubd.protocols.stalls import WriteWatch
+from stubd.protocols.slicing import JobQueue, Steps, awaited
 from stubd.protocols.status import GRPC_STATUS, grpc_message
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
@@ -35,7 +34,6 @@ Bytes = bytes | memoryview
 
 MAX_MESSAGE_BYTES = (1 << 31) - 1
 STEP_BYTES = 2 << 10  # of frames or messages, between two looks at the time
-_QUICK_BYTES = 1 << 10  # compressing this much costs less than handing it to a thread
 _PREFIX = struct.Struct(">?I")
 _PREFIX_BYTES = _PREFIX.size
 _JOINED_BYTES = 64 << 10
@@ -49,45 +47,33 @@ _GZIP_HEADERS = (*_HEADERS, (b"grpc-encoding", b"gzip"))
 _OK = ((b"grpc-status", b"0"),)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Rpc:
     """Subclasses take `on_message` and `on_half_close`, and stop their work in `on_abandoned`."""
 
-    __slots__ = (
-        "_compressor",
-        "_deadline",
-        "_filled",
-        "_has_headers",
-        "_message",
-        "_prefix",
-        "_queue",
-        "_quiet_seconds",
-        "_write_watch",
-        "_written",
-        "charged",
-        "connection",
-        "is_finished",
-        "metadata",
-        "preparing",
-        "stream",
-    )
+    connection: GrpcConnection
+    stream: int
+    metadata: Metadata
+    is_finished: bool = False
+    was_asked: bool = False  # a subclass sets this when it accepts a message
+    charged: int = 0  # bytes in flight that no request has taken over
+    _deadline: asyncio.TimerHandle | None = None
 
-    def __init__(self, connection: GrpcConnection, stream: int, metadata: Metadata) -> None:
-        self.connection = connection
-        self.stream = stream
-        self.metadata = metadata
-        self.is_finished = self._has_headers = False
-        self.preparing: asyncio.Future[None] | None = None  # a request that is not yet submitted
-        self.charged = 0  # bytes in flight that no request has taken over
-        self._prefix = b""  # of the message that is arriving
-        self._message: memoryview | None = None
-        self._filled = self._quiet_seconds = self._written = 0
-        # Messages that must wait, as (compressed, message), and None for the half-close.
-        self._queue: deque[tuple[bool, Bytes] | None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
-        self._write_watch: WriteWatch | None = None
-        self._compressor: Compressor | None = None
+    # For reading.
+    _prefix: bytes = b""  # of the message that is arriving
+    _message: memoryview | None = None
+    _filled: int = 0
+    _quiet_seconds: int = 0
+    _inbox: JobQueue | None = None  # messages that wait for zlib, or for the request before them
 
-    def on_message(self, message: Bytes) -> None:
+    # For writing.
+    _has_headers: bool = False
+    _written: int = 0
+    _write_watch: WriteWatch | None = None
+    _compressing: JobQueue | None = None  # set to None to drop the messages that wait in it
+
+    def on_message(self, message: Bytes) -> Steps[None] | None:
+        """Takes a message. If it returns steps, they run before the next message is taken."""
         raise NotImplementedError
 
     def on_half_close(self) -> None:
@@ -114,20 +100,18 @@ class Rpc:
         return None
 
     def close(self) -> None:
-        """The stream is gone."""
-        if self._compressor is not None:
-            self._compressor.drop()
-            self._compressor = None
+        """Ends the call, because its stream is gone."""
+        self._compressing = None
         if not self.is_finished:
             self._end()
             self.on_abandoned()
 
     def backlog(self) -> int:
-        waiting = 0 if self._compressor is None else self._compressor.backlog
+        waiting = 0 if self._compressing is None else self._compressing.size
         return waiting + self.connection.backlog(self.stream)
 
     def check_stalled(self, is_socket_full: bool) -> None:
-        """While the socket is full, it is for the connection to say whether the client reads."""
+        """Gives up on a stalled client. While the socket is full, the connection decides that."""
         self._quiet_seconds += 1
         self._write_watch = watch = self._write_watch or WriteWatch()
         unsent = 0 if is_socket_full else self.connection.backlog(self.stream)
@@ -152,10 +136,10 @@ class Rpc:
             if half_closed and not self.is_finished:
                 if self._prefix:
                     raise ServingError("the call ended in the middle of a message")
-                if self._queue is None:
+                if self._inbox is None:
                     self.on_half_close()
                 else:
-                    self._queue.append(None)
+                    self._inbox.end_with(self.on_half_close)
         except Exception as error:
             self.fail(as_serving_error(error))
         return end
@@ -222,35 +206,24 @@ class Rpc:
         self.charged -= size
 
     def _arrive(self, compressed: bool, message: Bytes) -> None:
-        if self._queue is None and self.preparing is None and not compressed:
-            return self.on_message(message)
-        if self._queue is None:
-            self._queue = deque()
-            spawn(self._work_off(self._queue))
-        # One that came in pieces, and so is a view, has been counted already.
-        self._charge(_QUEUED_OVERHEAD_BYTES + (len(message) if type(message) is bytes else 0))
-        return self._queue.append((compressed, message))
+        if compressed or (self._inbox is not None and self._inbox.size):
+            # A message that came in pieces, and so is a view, has been counted already.
+            self._charge(_QUEUED_OVERHEAD_BYTES + (len(message) if type(message) is bytes else 0))
+            steps: Steps[None] | None = self._take_queued(compressed, message)
+        else:
+            steps = self.on_message(message)
+        if steps is not None:
+            self._inbox = self._inbox or JobQueue(self.connection.frontend.slicer)
+            self._inbox.add(steps, _QUEUED_OVERHEAD_BYTES, self.fail, lambda: not self.is_finished)
 
-    async def _work_off(self, queue: deque[tuple[bool, Bytes] | None]) -> None:
-        """Keeps a stream's order while a message waits for zlib, or for the request before it."""
-        try:
-            while queue and not self.is_finished:
-                if (item := queue.popleft()) is None:
-                    self.on_half_close()
-                    continue
-                self._refund(_QUEUED_OVERHEAD_BYTES)
-                message = await self._inflate(item[1]) if item[0] else item[1]
-                if self.preparing is not None:
-                    await asyncio.wait([self.preparing])
-                if not self.is_finished:
-                    self.on_message(message)
-                if queue and not self.connection.frontend.turns.has_time():
-                    await asyncio.sleep(0)
-        except Exception as error:
-            self.fail(as_serving_error(error))
-        self._queue = None
+    def _take_queued(self, compressed: bool, message: Bytes) -> Steps[None]:
+        if compressed and not self.is_finished:
+            message = yield from self._inflate(message)
+        if not self.is_finished:
+            self._refund(_QUEUED_OVERHEAD_BYTES)
+            yield from self.on_message(message) or ()
 
-    async def _inflate(self, message: Bytes) -> Bytes:
+    def _inflate(self, message: Bytes) -> Steps[Bytes]:
         encoding = self.metadata.encoding
         if encoding not in WINDOW_BITS:
             raise ServingError(
@@ -258,17 +231,18 @@ class Rpc:
                 Code.UNSUPPORTED,
             )
         frontend = self.connection.frontend
-        plain = await frontend.inflate(message, encoding, MAX_MESSAGE_BYTES, self.declared_size)
-        if not self.is_finished:
-            self._refund(len(message))
-            self._charge(len(plain))
+        plain = yield from awaited(
+            frontend.inflate(message, encoding, MAX_MESSAGE_BYTES, self.declared_size)
+        )
+        self._refund(len(message))
+        self._charge(len(plain))
         return memoryview(plain)
 
     # Writing.
 
     def send(self, parts: list[Bytes], *, last: bool = False, is_compressed: bool = False) -> None:
         """Sends one message, given in parts so that a tensor need not be copied into it."""
-        if self.is_finished and not is_compressed:  # one that is compressed was sent in time
+        if self.is_finished and not is_compressed:  # a compressed message was queued in time
             return None
         level, size = self.metadata.compression_level, 0
         for part in parts:
@@ -289,21 +263,28 @@ class Rpc:
         return self.connection.send(self.stream, headers, joined, size, _OK if last else None)
 
     def _compress(self, parts: list[Bytes], size: int, last: bool) -> None:
-        frontend, level = self.connection.frontend, self.metadata.compression_level
-        if self._compressor is None:
-            if size <= _QUICK_BYTES and frontend.turns.has_time():
-                return self.send([deflate(parts, b"gzip", level)], last=last, is_compressed=True)
-            send = partial(self.send, is_compressed=True)
-            self._compressor = Compressor(frontend.budget, level, send, self._on_compressed)
-        self._compressor.add(parts, size)
-        return self.finish() if last else None
+        frontend = self.connection.frontend
+        size += _QUEUED_OVERHEAD_BYTES
+        frontend.budget.used += size
+        self._compressing = self._compressing or JobQueue(frontend.slicer)
+        # The job runs even if the stream goes, because it gives back the bytes in flight.
+        self._compressing.add(self._send_compressed(parts, size), size, self.fail, lambda: True)
+        if last:
+            self.finish()
 
-    def _on_compressed(self, status: Headers | None, failure: Exception | None) -> None:
-        self._compressor = None
-        if status is not None:
-            self._send_status(_status(as_serving_error(failure)) if failure else status, _HEADERS)
-        elif failure is not None:
-            self.fail(as_serving_error(failure))
+    def _send_compressed(self, parts: list[Bytes], size: int) -> Steps[None]:
+        frontend = self.connection.frontend
+        try:
+            if not frontend.slicer.has_time():
+                yield 0  # small messages too may come in thousands
+            if self._compressing is not None:
+                message = yield from deflate(parts, b"gzip", self.metadata.compression_level)
+                self.send([message], is_compressed=True)
+        except Exception as error:
+            self._compressing = None
+            self._send_status(_status(as_serving_error(error)), _HEADERS)
+            self.close()
+        frontend.budget.used -= size
 
     def finish(self) -> None:
         self._finish(_OK)
@@ -316,10 +297,10 @@ class Rpc:
     def _finish(self, status: Headers, head: Headers | None = None) -> None:
         if not self.is_finished:
             self._end()
-            if self._compressor is None:
+            if self._compressing is None:
                 self._send_status(status, head or _HEADERS)
             else:
-                self._compressor.status = status
+                self._compressing.end_with(partial(self._send_status, status, _HEADERS))
 
     def _send_status(self, status: Headers, head: Headers) -> None:
         trailers = status if self._has_headers else (*head, *status)

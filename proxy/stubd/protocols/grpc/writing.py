@@ -1,53 +1,39 @@
-"""What an HTTP/2 connection sends, within the peer's flow-control windows. It does no I/O."""
+"""Builds the frames that an HTTP/2 connection sends, within the peer's flow-control windows."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
+from stubd.inference.budget import Budget
 from stubd.protocols.grpc import frames
 from stubd.protocols.grpc.frames import DATA, END_HEADERS, END_STREAM, HEADER, HEADERS, Http2Error
 from stubd.protocols.grpc.header_blocks import BlockEncoder, Headers
-
-if TYPE_CHECKING:
-    from stubd.protocols.frontend import Frontend
-    from stubd.protocols.grpc.rpc import Bytes, Rpc
+from stubd.protocols.grpc.rpc import Bytes, Rpc
 
 _TURN_BYTES = 1 << 20  # of one stream, before the next has its turn
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Stream:
-    __slots__ = (
-        "charged",
-        "credit",
-        "id",
-        "is_half_closed",
-        "queue",
-        "queued",
-        "received",
-        "rpc",
-        "trailers",
-    )
-    rpc: Rpc
-
-    def __init__(self, stream_id: int, is_half_closed: bool) -> None:
-        self.id = stream_id
-        self.is_half_closed = is_half_closed  # by the client
-        self.charged = 0  # against the bytes in flight, for itself
-        self.received = 0  # since we last widened its window
-        self.credit = 0  # its window, less the initial one, which the peer may change at any time
-        self.queue: deque[Bytes] | None = None
-        self.queued = 0
-        self.trailers: Headers | None = None  # to follow the queue
+    id: int
+    is_half_closed: bool  # by the client
+    rpc: Rpc = field(init=False)
+    charged: int = 0  # against the bytes in flight, for itself
+    received: int = 0  # since we last widened its window
+    credit: int = 0  # its window, less the initial one, which the peer may change at any time
+    queue: deque[Bytes] | None = None
+    queued: int = 0
+    trailers: Headers | None = None  # to follow the queue
 
 
 class FrameWriter:
-    def __init__(self, frontend: Frontend, on_ended: Callable[[Stream], None]) -> None:
+    def __init__(self, budget: Budget, on_ended: Callable[[Stream], None]) -> None:
         self.ready: list[Bytes] = []  # frames, in order
         self.ready_data = 0  # bytes of DATA in them
         self.is_blocked = False  # the socket is full, so data waits with its own stream
-        self._frontend = frontend
+        self._budget = budget
         self._on_ended = on_ended
         self._encoder = BlockEncoder()
         self._window = self._initial_window = frames.DEFAULT_WINDOW_BYTES
@@ -62,7 +48,7 @@ class FrameWriter:
         size: int,
         trailers: Headers | None,
     ) -> None:
-        """`size` is that of all the parts. Trailers end the stream."""
+        """Sends or queues the parts, which hold `size` bytes in all. Trailers end the stream."""
         if headers is not None:
             self._emit_headers(stream, headers, END_HEADERS)
         if size:
@@ -71,7 +57,7 @@ class FrameWriter:
             else:
                 self._enqueue(stream, parts, size)
         if stream.queue is not None:
-            stream.trailers = trailers
+            stream.trailers = stream.trailers or trailers  # the first status stands
         elif trailers is not None:
             self._emit_headers(stream, trailers, END_HEADERS | END_STREAM)
             self._on_ended(stream)
@@ -92,7 +78,7 @@ class FrameWriter:
 
     def drop(self, stream: Stream) -> None:
         if self.waiting.pop(stream.id, None):
-            self._frontend.budget.used -= stream.queued
+            self._budget.used -= stream.queued
             stream.queue, stream.queued = None, 0
 
     def widen(self, stream: Stream | None, size: int) -> None:
@@ -127,7 +113,7 @@ class FrameWriter:
             self.waiting[stream.id] = stream
         stream.queue.extend(parts)
         stream.queued += size
-        self._frontend.budget.used += size
+        self._budget.used += size
 
     def _emit_headers(self, stream: Stream, headers: Headers, flags: int) -> None:
         # Our longest block fits the smallest frame, so none needs a CONTINUATION.
@@ -152,5 +138,5 @@ class FrameWriter:
             parts.append(whole[:left])
             queue[0], left = whole[left:], 0
         stream.queued -= room - left
-        self._frontend.budget.used -= room - left
+        self._budget.used -= room - left
         self._emit(stream, parts, room - left)

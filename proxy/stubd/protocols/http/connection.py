@@ -141,7 +141,7 @@ class HttpConnection(ClientConnection):
         """Reads until a request is under way or the turn is used up. Gives the position."""
         position, end = start, len(data)
         while position < end and not self._is_busy and not self._is_over:
-            if position > start and not self.frontend.turns.has_time():
+            if position > start and not self.frontend.slicer.has_time():
                 break
             if self._awaits_body:
                 self._awaits_body = False
@@ -255,7 +255,7 @@ class HttpConnection(ClientConnection):
     def _read_on_soon(self) -> None:
         if self._unread is not None and not self._is_busy and not self._will_read_on:
             self._will_read_on = True
-            self.frontend.turns.defer(self._read_on)
+            self.frontend.slicer.defer(self._read_on)
 
     def _read_on(self) -> None:
         self._will_read_on = False
@@ -402,10 +402,7 @@ class HttpConnection(ClientConnection):
         elif self._unread is not None:
             self._read_on_soon()
         else:
-            try:
-                self._idle.move_to_end(self)
-            except KeyError:
-                self._idle[self] = None
+            self._note_idle()
 
     def _close(self) -> None:
         has_asked = self._head is not None and not self._head.keeps_alive and self._unread is None

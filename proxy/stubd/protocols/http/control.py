@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import base64
-import binascii
 import reprlib
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.config.overrides import FILE_PREFIX
+from stubd.inference.gateway import Operation
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.http.head import HttpError
 from stubd.protocols.http.json_data import expect
 
 Document = dict[str, Any]  # the request's body; empty if it has none
+Endpoint = Callable[..., Awaitable[Any]]  # takes a Frontend, a Document and the path's arguments
 
 
 async def live(frontend: Frontend, document: Document) -> Any:
@@ -31,28 +33,18 @@ async def model_ready(frontend: Frontend, document: Document, name: str, version
         raise HttpError(f"model '{name}' is not ready", 400)
 
 
-async def server_metadata(frontend: Frontend, document: Document) -> Any:
-    return await frontend.gateway.control("server_metadata")
+def forward(operation: Operation) -> Endpoint:
+    """An endpoint that passes the model's name and version, if any, to the gateway."""
+    return lambda frontend, document, **path: frontend.gateway.control(operation, *path.values())
 
 
-async def model_metadata(frontend: Frontend, document: Document, name: str, version: str) -> Any:
-    return await frontend.gateway.control("model_metadata", name, version)
-
-
-async def model_config(frontend: Frontend, document: Document, name: str, version: str) -> Any:
-    return await frontend.gateway.control("model_config", name, version)
-
-
-async def statistics(
-    frontend: Frontend, document: Document, name: str = "", version: str = ""
-) -> Any:
-    return await frontend.gateway.control("statistics", name, version)
+async def statistics(frontend: Frontend, document: Document) -> Any:
+    return await frontend.gateway.control("statistics", "", "")  # of all models
 
 
 async def index(frontend: Frontend, document: Document) -> Any:
-    return await frontend.gateway.control(
-        "index", expect(bool, document.get("ready", False), "'ready'")
-    )
+    only_ready = expect(bool, document.get("ready", False), "'ready'")
+    return await frontend.gateway.control("index", only_ready)
 
 
 async def load(frontend: Frontend, document: Document, name: str) -> None:
@@ -61,7 +53,7 @@ async def load(frontend: Frontend, document: Document, name: str) -> None:
         if key.startswith(FILE_PREFIX):
             try:
                 parameters[key] = base64.b64decode(expect(str, value, f"'{key}'"))
-            except (binascii.Error, ValueError) as error:
+            except ValueError as error:
                 raise ServingError(f"'{key}' is not valid base64: {error}") from None
     await frontend.gateway.control("load_model", name, parameters)
 
@@ -82,11 +74,15 @@ async def trace_settings(frontend: Frontend, document: Document, name: str = "")
     return await frontend.gateway.control("trace_settings", name, changes)
 
 
-async def region_status(frontend: Frontend, document: Document, name: str) -> Any:
-    return frontend.regions.status(name)
+async def region_status(frontend: Frontend, document: Document, kind: str, name: str) -> Any:
+    return frontend.regions.status(name, kind)
 
 
-async def register_region(frontend: Frontend, document: Document, name: str) -> None:
+async def unregister_region(frontend: Frontend, document: Document, kind: str, name: str) -> None:
+    frontend.regions.unregister(name, kind)
+
+
+async def register(frontend: Frontend, document: Document, name: str) -> None:
     frontend.regions.register(
         name,
         expect(str, document.get("key"), "'key'"),
@@ -95,15 +91,7 @@ async def register_region(frontend: Frontend, document: Document, name: str) -> 
     )
 
 
-async def unregister_region(frontend: Frontend, document: Document, name: str) -> None:
-    frontend.regions.unregister(name)
-
-
-async def cuda_regions(frontend: Frontend, document: Document, name: str, action: str) -> Any:
-    if action == "status":
-        return frontend.regions.status(name, "cuda")
-    if action == "unregister":
-        return frontend.regions.unregister(name, "cuda")
+async def register_cuda(frontend: Frontend, document: Document, name: str) -> None:
     raw_handle = expect(dict, document.get("raw_handle"), "'raw_handle'")
     try:
         handle = base64.b64decode(expect(str, raw_handle.get("b64"), "'b64' of 'raw_handle'"))
@@ -113,7 +101,7 @@ async def cuda_regions(frontend: Frontend, document: Document, name: str, action
     byte_size = expect(int, document.get("byte_size"), "'byte_size'")
     if not name:
         raise ServingError("'region name' is necessary to register cuda shared memory region")
-    return await frontend.regions.register_cuda(name, handle, device, byte_size)
+    await frontend.regions.register_cuda(name, handle, device, byte_size)
 
 
 def _parameters(document: Document) -> Document:

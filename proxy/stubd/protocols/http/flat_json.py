@@ -21,7 +21,7 @@ from stubd.protocols.parameters import SERVER_PARAMETERS
 Members = list[tuple[str, Any]]
 
 
-class Form(NamedTuple):
+class ModelInputs(NamedTuple):
     """As much of a model as it takes to read a request for it."""
 
     name: str
@@ -30,13 +30,13 @@ class Form(NamedTuple):
     is_batched: bool
 
     @classmethod
-    def of(cls, model: ModelInfo) -> Form:
+    def of(cls, model: ModelInfo) -> ModelInputs:
         signature = model.signature
         return cls(model.name, signature.inputs, signature.is_open, signature.max_rows > 0)
 
 
 class _Object(dict[str, Any]):
-    """`members` keeps repeated names: an input that is given twice is an error, not a choice."""
+    """A JSON object whose `members` keep repeated names, so that a repeated input is refused."""
 
     __slots__ = ("members",)
     members: Members
@@ -52,30 +52,32 @@ _decode = json.JSONDecoder(object_pairs_hook=_object, parse_float=finite_float).
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def read(form: Form, body: Body) -> tuple[list[Tensor], Members]:
+def read(model: ModelInputs, body: Body) -> tuple[list[Tensor], Members]:
     """The inputs, and the other members. The member "parameters" may hold inputs too."""
     inputs: list[Tensor] = []
     others: Members = []
     for name, value in _parse(body).members:
-        if name in form.inputs or (form.is_open and name not in ("id", "parameters")):
-            inputs.append(_tensor(form, name, value))
+        if name in model.inputs or (model.is_open and name not in ("id", "parameters")):
+            inputs.append(_tensor(model, name, value))
         elif name == "id":
             others.append((name, value))
         elif name != "parameters":
             others.append((name, _parameter(name, value)))
         elif type(value) is _Object:
             with in_parameters():
-                inputs += [_tensor(form, *each) for each in value.members if each[0] in form.inputs]
-            rest = {key: _parameter(key, value[key]) for key in value if key not in form.inputs}
+                inputs += [
+                    _tensor(model, *each) for each in value.members if each[0] in model.inputs
+                ]
+            rest = {key: _parameter(key, value[key]) for key in value if key not in model.inputs}
             others.append((name, rest))
         else:
             raise ServingError("Expected JSON object for keyword: 'parameters'")
     return inputs, others
 
 
-def read_large(form: Form, body: Body) -> tuple[list[Tensor], Members]:
+def read_large(model: ModelInputs, body: Body) -> tuple[list[Tensor], Members]:
     """As `read`, in the converter's process."""
-    inputs, others = read(form, body)
+    inputs, others = read(model, body)
     check_few_values([inputs, others])
     return [(*tensor[:3], memoryview(tensor[3])) for tensor in inputs], others
 
@@ -115,16 +117,16 @@ def _parameter(name: str, value: Any) -> Any:
     return value
 
 
-def _tensor(form: Form, name: str, value: Any) -> Tensor:
-    subject = f"input '{name}' for model '{form.name}'"
+def _tensor(model: ModelInputs, name: str, value: Any) -> Tensor:
+    subject = f"input '{name}' for model '{model.name}'"
     values, nesting = value if type(value) is list else [value], ()
     if list in (types := set(map(type, values))):
         array = as_objects(subject, values)
         values, nesting = array.ravel().tolist(), array.shape
         types = set(map(type, values))
-    if (spec := form.inputs.get(name)) is None:
+    if (spec := model.inputs.get(name)) is None:
         datatype = datatype_for(types)
-        shape = (1,) * form.is_batched + (nesting or (len(values),))
+        shape = (1,) * model.is_batched + (nesting or (len(values),))
     else:
         datatype = spec.datatype
         shape = (1,) * (len(spec.shape) - len(nesting)) + nesting

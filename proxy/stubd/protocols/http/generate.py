@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -15,23 +14,11 @@ from stubd.inference.request import Response, Tensor
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.http.answers import JSON, error_json
 from stubd.protocols.http.connection import HttpConnection
-from stubd.protocols.http.flat_json import Form, Members, in_parameters, read, read_large
+from stubd.protocols.http.flat_json import Members, ModelInputs, in_parameters, read, read_large
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import HttpRequest
-from stubd.protocols.http.json_data import (
-    check_json_size,
-    expect,
-    parameter_json,
-)
-from stubd.protocols.http.large_json import (
-    Gaps,
-    Render,
-    TooHeavy,
-    convert,
-    in_steps,
-    light_json,
-    stream_in_steps,
-)
+from stubd.protocols.http.json_data import check_json_size, expect, parameter_json
+from stubd.protocols.http.large_json import Gaps, convert, in_steps, stream_in_steps
 from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import LIGHT_COST, JobQueue, Steps
 from stubd.protocols.status import HTTP_STATUS
@@ -52,16 +39,18 @@ class _FlatRequest(HttpRequest):
 
     def start(self, body: Body) -> None:
         if len(body) <= LIGHT_COST and (model := self.look_up_model()):
-            self._send_read(*read(Form.of(model), body))
+            self._send_read(*read(ModelInputs.of(model), body))
         else:
             in_steps(self.connection, self._start_in_steps(body))
 
     def _start_in_steps(self, body: Body) -> Steps[None]:
-        form = Form.of((yield from self.loaded_model()))
+        model = yield from self.frontend.loaded_model(self.model_name, self.model_version)
         check_json_size(body)
         connection, is_heavy = self.connection, len(body) > HEAVY_BYTES
         reader = read_large if is_heavy else read
-        inputs, others = yield from convert(connection, len(body), reader, form, body)
+        inputs, others = yield from convert(
+            connection, len(body), reader, ModelInputs.of(model), body
+        )
         if is_heavy:
             connection.charge(sum(len(tensor[3]) for tensor in inputs))
         self._send_read(inputs, others)
@@ -79,7 +68,7 @@ class _FlatRequest(HttpRequest):
         self.inputs, self.envelope, self.has_counted_strings = inputs, Envelope(**fields), True
         self.send_on()
 
-    def as_json(self, outputs: Sequence[Tensor], response: Response, render: Render) -> bytes:
+    def as_json(self, response: Response, gaps: Gaps) -> bytes:
         assert self.model is not None
         document: dict[str, Any] = {
             "model_name": self.model.name,
@@ -89,16 +78,10 @@ class _FlatRequest(HttpRequest):
             document["id"] = self.id
         for key, value in (response.parameters or {}).items():
             document[key] = parameter_json(value)
-        for tensor in outputs:
-            is_single = math.prod(tensor[2]) == 1
-            values = render(tensor)[1:-1] if is_single else render(tensor)
-            document[tensor[0]] = orjson.Fragment(values)
+        for tensor in response.outputs or ():
+            array, is_single = gaps.leave(tensor), math.prod(tensor[2]) == 1
+            document[tensor[0]] = orjson.Fragment(array[1:-1] if is_single else array)
         return orjson.dumps(document)
-
-    def as_json_in_steps(self, response: Response) -> Steps[list[Body]]:
-        gaps = Gaps()
-        text = self.as_json(response.outputs or (), response, gaps.leave)
-        return (yield from gaps.fill(self.connection, text))
 
 
 class _Generation(_FlatRequest):
@@ -127,15 +110,15 @@ class _Generation(_FlatRequest):
                 self.cancel(as_serving_error(error))
 
     def _reply(self, answer: Response) -> None:
-        connection, outputs = self.connection, answer.outputs or ()
-        try:
-            connection.reply(200, JSON, self.as_json(outputs, answer, light_json))
-        except TooHeavy:
-            in_steps(connection, self._reply_in_steps(answer))
+        gaps = Gaps()
+        text = self.as_json(answer, gaps)
+        if gaps:
+            in_steps(self.connection, self._reply_in_steps(text, gaps))
+        else:
+            self.connection.reply(200, JSON, text)
 
-    def _reply_in_steps(self, answer: Response) -> Steps[None]:
-        parts = yield from self.as_json_in_steps(answer)
-        self.connection.reply(200, JSON, *parts)
+    def _reply_in_steps(self, text: bytes, gaps: Gaps) -> Steps[None]:
+        self.connection.reply(200, JSON, *(yield from gaps.fill(self.connection, text)))
 
 
 class _EventStream(_FlatRequest):
@@ -150,50 +133,45 @@ class _EventStream(_FlatRequest):
         return super().backlog() + self._outbox.size
 
     def deliver(self, response: Response) -> None:
+        fail = self.connection.reply_error
         if response.error is not None and not self.was_accepted:
-            return self.connection.reply_error(response.error)
-        if not self._outbox.size:
-            try:
-                return self._send(response)
-            except TooHeavy:
-                pass
-            except Exception as error:
-                return self.connection.reply_error(as_serving_error(error))
-        steps = self._send_in_steps(response)
-        return self._outbox.add(steps, response.size, self.connection.reply_error, self.is_wanted)
-
-    def _send(self, response: Response) -> None:
-        error, event = response.error, b""
+            return fail(response.error)
+        event, gaps, error = b"", Gaps(), response.error
         try:
-            if response.outputs is not None:
-                event = self.as_json(response.outputs, response, light_json)
-        except TooHeavy:
-            raise
+            if response.outputs is not None and error is None:
+                event = self.as_json(response, gaps)
         except Exception as failure:
             error = as_serving_error(failure)
+        if gaps or self._outbox.size:
+            steps = self._send_in_steps(event, gaps, error, response.final)
+            return self._outbox.add(steps, response.size, fail, self.is_wanted)
+        try:
+            return self._send(event, error, response.final)
+        except Exception as failure:
+            return fail(as_serving_error(failure))
+
+    def _send(self, event: bytes, error: ServingError | None, final: bool) -> None:
         if not self._has_begun:
-            self._begin(HTTP_STATUS[error.code] if error else 200)
+            self._has_begun = True
+            self.connection.begin_stream(HTTP_STATUS[error.code] if error else 200, _EVENTS)
         if error or event:
             self.connection.stream(b"data: %b\n\n" % (error_json(error) if error else event))
-        if response.final:
+        if final:
             self.connection.end_stream()
 
-    def _send_in_steps(self, response: Response) -> Steps[None]:
-        error = response.error
-        if response.outputs is not None and error is None:
+    def _send_in_steps(
+        self, event: bytes, gaps: Gaps, error: ServingError | None, final: bool
+    ) -> Steps[None]:
+        if gaps and error is None:
             try:
-                parts = yield from self.as_json_in_steps(response)
+                parts = yield from gaps.fill(self.connection, event)
             except Exception as failure:
                 error = as_serving_error(failure)
             else:
-                if not self._has_begun:
-                    self._begin(200)
+                event = b""
+                self._send(event, None, final=False)  # for the head of the answer
                 yield from stream_in_steps(self.connection, [b"data: ", *parts, b"\n\n"])
-        self._send(Response(None, error, None, response.final))
-
-    def _begin(self, status: int) -> None:
-        self._has_begun = True
-        self.connection.begin_stream(status, _EVENTS)
+        self._send(event, error, final)
 
 
 def _not_one_response(found: str) -> ServingError:

@@ -31,7 +31,7 @@ from stubd.protocols.http.json_data import (
     parameters_json,
     parse_object,
 )
-from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
+from stubd.protocols.http.large_json import GAP, Gaps, Render, in_steps
 from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import Steps
 from stubd_shm.datatypes import BY_NAME
@@ -68,9 +68,6 @@ class HttpRequest(ClientRequest):
         self.connection.request = self
         self.submit(self.head.forwarded)
 
-    def loaded_model(self) -> Steps[ModelInfo]:
-        return self.frontend.loaded_model(self.model_name, self.model_version)
-
 
 def infer(connection: HttpConnection, head: Head, body: Body) -> None:
     request = Inference(connection, head)
@@ -105,7 +102,8 @@ class Inference(HttpRequest):
         return self.send_on()
 
     def start_when_loaded(self, body: Body) -> Steps[None]:
-        self.start((yield from self.loaded_model()), body)
+        model = yield from self.frontend.loaded_model(self.model_name, self.model_version)
+        self.start(model, body)
 
     def _submit_in_steps(self) -> Steps[None]:
         yield from self.prepare_inputs()
@@ -192,33 +190,34 @@ class Inference(HttpRequest):
         if response.error is not None:
             return connection.reply_error(response.error)
         if self.envelope.classes or self.places:
-            return in_steps(connection, self._reply_in_steps(response))
+            return in_steps(connection, self._reply_as_asked(response))
         try:
-            text, binary = self.encode(response.outputs or (), response, light_json)
-            fields = _BINARY % len(text) if binary else JSON
-            if self.head.accepted_encoding:
-                return reply_encoded(connection, self.head, fields, text, *binary)
-            return connection.reply(200, fields, text, *binary)
-        except TooHeavy:
-            return in_steps(connection, self._reply_in_steps(response))
+            return self._reply(response.outputs or (), response)
         except Exception as error:
             return connection.reply_error(as_serving_error(error))
 
-    def _reply_in_steps(self, response: Response) -> Steps[None]:
-        outputs, gaps = (yield from self.as_asked(response.outputs or ())), Gaps()
+    def _reply_as_asked(self, response: Response) -> Steps[None]:
+        self._reply((yield from self.as_asked(response.outputs or ())), response)
+
+    def _reply(self, outputs: Sequence[Tensor], response: Response) -> None:
+        gaps = Gaps()
         text, binary = self.encode(outputs, response, gaps.leave)
+        if gaps or self.head.accepted_encoding:
+            in_steps(self.connection, self._reply_in_steps(text, gaps, binary))
+        else:
+            self.connection.reply(200, _BINARY % len(text) if binary else JSON, text, *binary)
+
+    def _reply_in_steps(self, text: bytes, gaps: Gaps, binary: list[Body]) -> Steps[None]:
         parts = yield from gaps.fill(self.connection, text)
         fields = _BINARY % sum(map(len, parts)) if binary else JSON
-        reply_encoded(self.connection, self.head, fields, *parts, *binary)
+        yield from reply_encoded(self.connection, self.head, fields, *parts, *binary)
 
     def encode(
         self, outputs: Sequence[Tensor], response: Response, render: Render
     ) -> tuple[bytes, list[Body]]:
-        model, choices, by_default = (
-            self.model,
-            self.envelope.binary,
-            self.envelope.binary_by_default,
-        )
+        """The answer's JSON, and the data of its binary outputs."""
+        model = self.model
+        choices, by_default = self.envelope.binary, self.envelope.binary_by_default
         assert model is not None
         described, binary, arrays = [], [], []
         for tensor in outputs:

@@ -37,10 +37,6 @@ _Result = TypeVar("_Result")
 Render = Callable[[Tensor], bytes]
 
 
-class TooHeavy(Exception):
-    pass
-
-
 def in_steps(connection: HttpConnection, steps: Steps[None]) -> None:
     """Runs steps for the connection's request, and answers for them if they raise."""
     slicer = connection.frontend.slicer
@@ -55,7 +51,7 @@ def convert(
 
 
 def check_few_values(document: object) -> None:
-    """What is left goes back to the event loop, which must be able to read it quickly."""
+    """Refuses a document with more values than the event loop could take back quickly."""
     unseen, count = [document], 0
     while unseen:
         if isinstance(value := unseen.pop(), dict | list | tuple):
@@ -72,12 +68,11 @@ def check_few_values(document: object) -> None:
 # Requests.
 
 
-async def read_object(connection: HttpConnection, body: Body) -> dict[str, Any]:
-    """For a request that has no tensors."""
+def read_object(connection: HttpConnection, body: Body) -> Steps[dict[str, Any]]:
+    """Parses the body of a request that has no tensors."""
     check_json_size(body)
     parse = parse_object if len(body) <= HEAVY_BYTES else _small_object
-    slicer = connection.frontend.slicer
-    return await slicer.result(convert(connection, len(body), parse, body))
+    return convert(connection, len(body), parse, body)
 
 
 def _small_object(body: Body) -> dict[str, Any]:
@@ -86,7 +81,7 @@ def _small_object(body: Body) -> dict[str, Any]:
 
 
 def converting(handler: Handler, head: Head) -> Handler:
-    """A handler of inference requests, made to wait its turn if its request may need that."""
+    """Wraps a handler of `infer` requests, so that large JSON waits its turn or is converted."""
     size = head.length if head.json_length is None else head.json_length
     if size <= LIGHT_COST and not head.is_chunked and not head.encoding:
         return handler
@@ -113,7 +108,7 @@ def _convert_then(
 
 
 def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryview]:
-    """The JSON's length, and the body. Any fault that it passes over is found when that is read."""
+    """Rewrites a request with binary tensors. Gives the length of its JSON, and the new body."""
     document = parse_object(text)
     entries, parts = document.get("inputs"), []
     for entry in entries if type(entries) is list else ():
@@ -141,33 +136,28 @@ def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryvi
 # Answers.
 
 
-def light_json(tensor: Tensor) -> bytes:
-    if len(tensor[3]) > LIGHT_COST:
-        raise TooHeavy
-    return values_json(tensor)
+class Gaps(list[Tensor]):
+    """The tensors of one answer that are too large to write at once, in their order."""
 
-
-class Gaps:
-    """For an answer that proved `TooHeavy`: `leave` is its `Render`, and `fill` completes it."""
-
-    def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
+    __slots__ = ()
 
     def leave(self, tensor: Tensor) -> bytes:
-        """`generate` gives a lone value bare, so the brackets stay outside the gap."""
-        self._tensors.append((*tensor[:3], memoryview(tensor[3])))
-        return b"[%b]" % GAP
+        """A tensor's values as a JSON array, or if it is large, an array with a gap for `fill`."""
+        if len(tensor[3]) <= LIGHT_COST:
+            return values_json(tensor)
+        self.append((*tensor[:3], memoryview(tensor[3])))
+        return b"[%b]" % GAP  # `generate` strips the brackets from a lone value
 
     def fill(self, connection: HttpConnection, text: bytes) -> Steps[list[Body]]:
         first, *pieces = text.split(GAP)
         parts: list[Body] = [first]
-        for tensor, piece in zip(self._tensors, pieces, strict=True):
+        for tensor, piece in zip(self, pieces, strict=True):
             parts += (yield from convert(connection, len(tensor[3]), _bare_values, tensor)), piece
         return parts
 
 
 def stream_in_steps(connection: HttpConnection, parts: list[Body]) -> Steps[None]:
-    """The connection copies what it streams, so a large part goes in pieces."""
+    """Streams the parts, a large one in pieces, since the connection copies what it streams."""
     for part in parts:
         for start in range(0, len(part), _PIECE_BYTES):
             if start:

@@ -1,18 +1,16 @@
-"""Which handler a path leads to."""
+"""The HTTP routes: which handler a method and a path lead to."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
 from urllib.parse import unquote
 
 import orjson
 
 from stubd.base.errors import ServingError, shutting_down
-from stubd.base.faults import as_serving_error
-from stubd.base.tasks import spawn
 from stubd.protocols.frontend import Frontend, check_key
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
@@ -25,111 +23,55 @@ from stubd.protocols.http.infer_stream import infer_stream
 from stubd.protocols.http.large_json import converting, in_steps, read_object
 from stubd.protocols.slicing import Steps, awaited
 
-
-class _Route(NamedTuple):
-    methods: str
-    pattern: str
-    api: str  # as --http-restricted-api names it
-    handler: Handler
-    has_tensors: bool = False  # in the form that `infer` takes
-
-
-def _plain(endpoint: Callable[..., Awaitable[Any]]) -> Handler:
-    async def answer(connection: HttpConnection, head: Head, body: Body) -> None:
-        try:
-            has_body = body and head.method == b"POST"
-            document = await read_object(connection, body) if has_body else {}
-            value = await endpoint(connection.frontend, document, **head.arguments)
-            parts = [] if value is None else [orjson.dumps(value)]
-        except Exception as error:
-            connection.reply_error(as_serving_error(error))
-        else:
-            connection.reply(200, JSON if parts else b"", *parts)
-
-    def start(connection: HttpConnection, head: Head, body: Body) -> None:
-        spawn(answer(connection, head, body))
-
-    return start
-
-
 _PROMETHEUS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 _MODEL = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[0-9]{1,18}))?"
 _REPOSITORY = r"/v2/repository(?:/[^/]+)??"
-_REGION = r"sharedmemory(?:/region/(?P<name>[^/]+))?"
-_ROUTES = [
-    _Route("POST", rf"{_MODEL}/infer", "inference", infer, has_tensors=True),
-    _Route("POST", rf"{_MODEL}/infer_stream", "inference", infer_stream, has_tensors=True),
-    _Route("POST", rf"{_MODEL}/generate", "inference", generate),
-    _Route("POST", rf"{_MODEL}/generate_stream", "inference", generate_stream),
-    _Route("GET", r"/v2/health/live", "health", _plain(control.live)),
-    _Route("GET", r"/v2/health/ready", "health", _plain(control.ready)),
-    _Route("GET", rf"{_MODEL}/ready", "health", _plain(control.model_ready)),
-    _Route("GET", r"/v2", "metadata", _plain(control.server_metadata)),
-    _Route("GET", r"/v2/models/stats", "statistics", _plain(control.statistics)),
-    _Route("GET", rf"{_MODEL}/stats", "statistics", _plain(control.statistics)),
-    _Route("GET", rf"{_MODEL}/config", "model-config", _plain(control.model_config)),
-    _Route("GET", _MODEL, "metadata", _plain(control.model_metadata)),
-    _Route("POST", rf"{_REPOSITORY}/index", "model-repository", _plain(control.index)),
-    _Route(
-        "POST", rf"{_REPOSITORY}/models/(?P<name>.+)/load", "model-repository", _plain(control.load)
-    ),
-    _Route(
-        "POST",
-        rf"{_REPOSITORY}/models/(?P<name>.+)/unload",
-        "model-repository",
-        _plain(control.unload),
-    ),
-    _Route("GET POST", r"/v2/logging", "logging", _plain(control.log_settings)),
-    _Route(
-        "GET POST",
-        r"/v2(?:/models/(?P<name>[^/]+))?/trace/setting",
-        "trace",
-        _plain(control.trace_settings),
-    ),
-    _Route("GET", rf"/v2/system{_REGION}/status", "shared-memory", _plain(control.region_status)),
-    _Route(
-        "POST",
-        r"/v2/systemsharedmemory/region/(?P<name>[^/]+)/register",
-        "shared-memory",
-        _plain(control.register_region),
-    ),
-    _Route(
-        "POST",
-        rf"/v2/system{_REGION}/unregister",
-        "shared-memory",
-        _plain(control.unregister_region),
-    ),
-    _Route(
-        "GET",
-        rf"/v2/cuda{_REGION}/(?P<action>status)",
-        "shared-memory",
-        _plain(control.cuda_regions),
-    ),
-    _Route(
-        "POST",
-        rf"/v2/cuda{_REGION}/(?P<action>register|unregister)",
-        "shared-memory",
-        _plain(control.cuda_regions),
-    ),
+_REPOSITORY_MODEL = rf"{_REPOSITORY}/models/(?P<name>.+)"
+_REGION = r"/region/(?P<name>[^/]+)"
+_REGIONS = rf"/v2/(?P<kind>system|cuda)sharedmemory(?:{_REGION})?"
+_CUDA_REGIONS = rf"/v2/cudasharedmemory(?:{_REGION})?"
+
+# Methods, path, the API as --http-restricted-api names it, and what answers. That is a `Handler`
+# for inference, and otherwise a `control.Endpoint`.
+_ROUTES: list[tuple[str, str, str, Callable[..., Any]]] = [
+    ("POST", rf"{_MODEL}/infer", "inference", infer),
+    ("POST", rf"{_MODEL}/infer_stream", "inference", infer_stream),
+    ("POST", rf"{_MODEL}/generate", "inference", generate),
+    ("POST", rf"{_MODEL}/generate_stream", "inference", generate_stream),
+    ("GET", r"/v2/health/live", "health", control.live),
+    ("GET", r"/v2/health/ready", "health", control.ready),
+    ("GET", rf"{_MODEL}/ready", "health", control.model_ready),
+    ("GET", r"/v2", "metadata", control.forward("server_metadata")),
+    ("GET", r"/v2/models/stats", "statistics", control.statistics),
+    ("GET", rf"{_MODEL}/stats", "statistics", control.forward("statistics")),
+    ("GET", rf"{_MODEL}/config", "model-config", control.forward("model_config")),
+    ("GET", _MODEL, "metadata", control.forward("model_metadata")),
+    ("POST", rf"{_REPOSITORY}/index", "model-repository", control.index),
+    ("POST", rf"{_REPOSITORY_MODEL}/load", "model-repository", control.load),
+    ("POST", rf"{_REPOSITORY_MODEL}/unload", "model-repository", control.unload),
+    ("GET POST", r"/v2/logging", "logging", control.log_settings),
+    ("GET POST", r"/v2(?:/models/(?P<name>[^/]+))?/trace/setting", "trace", control.trace_settings),
+    ("GET", rf"{_REGIONS}/status", "shared-memory", control.region_status),
+    ("POST", rf"{_REGIONS}/unregister", "shared-memory", control.unregister_region),
+    ("POST", rf"/v2/systemsharedmemory{_REGION}/register", "shared-memory", control.register),
+    ("POST", rf"{_CUDA_REGIONS}/register", "shared-memory", control.register_cuda),
 ]
 
 
 def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Handler:
+    """`infers` is False for a client that connects to a server which is already stopping."""
     try:
-        route, head.arguments = _match(head.method, head.target.partition(b"?")[0])
-        check_key(frontend.settings.http_restricted_api.get(route.api), head.headers)
-        if route.api == "inference" and not infers:
+        api, answer, head.arguments = _match(head.method, head.target.partition(b"?")[0])
+        check_key(frontend.settings.http_restricted_api.get(api), head.headers)
+        if api != "inference":
+            return decoding(partial(_call_endpoint, answer), head)
+        if not infers:
             raise shutting_down()
-        handler = converting(route.handler, head) if route.has_tensors else route.handler
-        return decoding(handler, head)
+        has_tensors = answer in (infer, infer_stream)
+        return decoding(converting(answer, head) if has_tensors else answer, head)
     except ServingError as error:
         # The head is remembered, and the traceback would keep its connection and body with it.
         return _refusing(error.with_traceback(None))
-
-
-def find_route_while_stopping(frontend: Frontend, head: Head) -> Handler:
-    """For a client that connects to a server which is already stopping."""
-    return find_api_route(frontend, head, infers=False)
 
 
 def find_metrics_route(frontend: Frontend, head: Head) -> Handler:
@@ -140,22 +82,36 @@ def find_metrics_route(frontend: Frontend, head: Head) -> Handler:
     return _scrape
 
 
+def _call_endpoint(
+    endpoint: control.Endpoint, connection: HttpConnection, head: Head, body: Body
+) -> None:
+    def answer() -> Steps[None]:
+        has_body = body and head.method == b"POST"
+        document = (yield from read_object(connection, body)) if has_body else {}
+        value = yield from awaited(endpoint(connection.frontend, document, **head.arguments))
+        parts = [] if value is None else [orjson.dumps(value)]
+        connection.reply(200, JSON if parts else b"", *parts)
+
+    in_steps(connection, answer())
+
+
 def _scrape(connection: HttpConnection, head: Head, body: Body) -> None:
     def scrape() -> Steps[None]:
         page = yield from awaited(connection.frontend.gateway.control("metrics"))
-        reply_encoded(connection, head, _PROMETHEUS, page)
+        yield from reply_encoded(connection, head, _PROMETHEUS, page)
 
     in_steps(connection, scrape())
 
 
 @lru_cache(256)
-def _match(method: bytes, target: bytes) -> tuple[_Route, dict[str, str]]:
+def _match(method: bytes, target: bytes) -> tuple[str, Callable[..., Any], dict[str, str]]:
+    """The route's API, what answers it, and the arguments in the path."""
     path = re.sub(r"^https?://[^/]*", "", target.decode(errors="replace")).rstrip("/")
-    for route in _ROUTES:
-        if found := re.fullmatch(route.pattern, path):
-            if method.decode().replace("HEAD", "GET") not in route.methods.split():
-                raise _wrong_method(route.methods)
-            return route, {key: unquote(text) for key, text in found.groupdict("").items()}
+    for methods, pattern, api, answer in _ROUTES:
+        if found := re.fullmatch(pattern, path):
+            if method.decode().replace("HEAD", "GET") not in methods.split():
+                raise _wrong_method(methods)
+            return api, answer, {key: unquote(text) for key, text in found.groupdict("").items()}
     raise HttpError("Not Found", 404)
 
 
@@ -166,5 +122,5 @@ def _wrong_method(methods: str) -> HttpError:
 
 
 def _refusing(error: ServingError) -> Handler:
-    """The body is read first, so that the connection can be kept."""
+    """A handler that answers with the error. It runs after the body, so the connection lasts."""
     return lambda connection, head, body: connection.reply_error(error)

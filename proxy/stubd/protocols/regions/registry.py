@@ -140,7 +140,7 @@ class Place(NamedTuple):
 
 
 def copy_in_steps(copy: Callable[[int, Any], None], offset: int, memory: Any) -> Steps[None]:
-    """`copy` is a region's `read_into` or `write`. It checks the region anew for each piece."""
+    """Copies in pieces with a region's `read_into` or `write`, which checks it for each piece."""
     for start in range(0, len(memory) or 1, COPY_STEP_BYTES):
         piece = memory[start : start + COPY_STEP_BYTES]
         if (cost := len(piece) // COPIED_BYTES_PER_COST) > LIGHT_COST:
@@ -178,8 +178,8 @@ class Regions:
         others = [each for each in self._regions.values() if isinstance(each, CudaRegion)]
         self._regions[name] = CudaRegion(name, handle, device, byte_size, others)
 
-    def unregister(self, name: str, kind: str = SystemRegion.kind) -> None:
-        """All of that kind if there is no name."""
+    def unregister(self, name: str, kind: str) -> None:
+        """Closes the named region, or with no name every region of that kind."""
         for each in [name] if name else list(self._regions):
             if each in self._regions and self._regions[each].kind == kind:
                 self._regions.pop(each).close()
@@ -188,7 +188,7 @@ class Regions:
         else:
             self._copier.stop()
 
-    def status(self, name: str, kind: str = SystemRegion.kind) -> list[dict[str, Any]]:
+    def status(self, name: str, kind: str) -> list[dict[str, Any]]:
         regions = [each for each in self._regions.values() if each.kind == kind]
         found = [each.status() for each in regions if name in ("", each.name)]
         if name and not found:

@@ -26,7 +26,8 @@ from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.grpc.frames import frame
 from stubd.protocols.grpc.messages import is_bare_request, parse
 from stubd.protocols.grpc.wire import first_tensor_offset, guess_parts, split_request
-from stubd.protocols.http.connection import HttpConnection, Router
+from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.reading import Router
 from stubd.protocols.http.routes import find_api_route
 from stubd.stubs.link import Link, anonymous_segment
 from stubd_shm import messages

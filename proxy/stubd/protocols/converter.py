@@ -55,7 +55,7 @@ class Converter:
     async def _in_process(
         self, is_wanted: Callable[[], bool], function: Callable[..., _Result], *arguments: Any
     ) -> _Result:
-        """Large memoryviews in the result are in memory from `allocate`."""
+        """Calls the function in the helper process. Large views in its result use `allocate`."""
         async with self._turn:
             if not is_wanted():
                 raise ServingError("Request was cancelled", Code.CANCELLED)
@@ -84,12 +84,12 @@ class Converter:
 
 
 def _reap_aside(process: subprocess.Popen[bytes]) -> None:
-    """Freeing its gigabytes takes a while."""
+    """Waits for a killed process in a thread, since freeing its gigabytes takes a while."""
     asyncio.get_running_loop().run_in_executor(None, process.wait)
 
 
 def _send(channel: socket.socket, value: object) -> None:
-    """A pickle, then the content of each memoryview in it."""
+    """Sends a pickle of the value, and then the content of each memoryview in it."""
     views: list[memoryview] = []
 
     class Pickler(pickle.Pickler):

@@ -43,7 +43,7 @@ class DecodeCache(Memo[bytes, Decoded | None]):
     __slots__ = ()
 
     def is_worth_keeping(self, key: bytes, request: ClientRequest) -> bool:
-        """From the second request of a kind on, because keeping one costs half a decoding."""
+        """True from the second time that a key is seen: storing it costs half a decoding."""
         if request.places is not None:
             return False  # regions come and go
         if not (was_seen := key in self):

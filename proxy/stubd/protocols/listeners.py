@@ -20,7 +20,8 @@ from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
-from stubd.protocols.http.connection import HttpConnection, Router
+from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.reading import Router
 from stubd.protocols.tls import TlsLayer, tls_context
 
 _BACKLOG = 4096

@@ -26,7 +26,7 @@ _DROP_SYN = [
 
 
 def bind_port(host: str, port: int, *, shared: bool) -> socket.socket:
-    """The socket does not listen yet, so the kernel sends it no client."""
+    """Binds a socket without listening, so the kernel sends it no client yet."""
     family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.socket(family)
     try:
@@ -45,7 +45,7 @@ def bind_port(host: str, port: int, *, shared: bool) -> socket.socket:
 
 
 def listen_at_path(path: Path, *, take_over: bool) -> socket.socket:
-    """With `take_over`, another server's socket is replaced, and the path is never missing."""
+    """Listens on a Unix socket. `take_over` replaces another server's in one atomic step."""
     name = path.with_name(f"{path.name}~") if take_over and path.is_socket() else path
     listener = socket.socket(socket.AF_UNIX)
     try:

@@ -35,7 +35,7 @@ def shortened(message: str, longest: int = _LONGEST_MESSAGE) -> str:
 
 
 def grpc_message(message: str) -> bytes:
-    """As the field `grpc-message` has it, where one character may take twelve bytes."""
+    """Shortens and escapes text for `grpc-message`, where a character may take twelve bytes."""
     longest = _LONGEST_MESSAGE
     while True:
         text = quote(shortened(message, longest), _PRINTABLE, errors="replace").strip()

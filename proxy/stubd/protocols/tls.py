@@ -25,7 +25,7 @@ Bytes = bytes | bytearray | memoryview
 
 
 def tls_context(settings: Settings, name: str, protocol: str) -> ssl.SSLContext | None:
-    """`name` is "http" or "grpc", and `protocol` is what ALPN calls it."""
+    """The TLS settings of the "http" or "grpc" port. `protocol` is what ALPN calls it."""
 
     def setting(suffix: str) -> str:
         return str(getattr(settings, f"{name}_{suffix}") or "")
@@ -89,7 +89,8 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
             self._receive()
 
     def eof_received(self) -> bool:
-        self.close()
+        if self._has_ended or not self._connection.eof_received():
+            self.close()
         return True
 
     def pause_writing(self) -> None:
@@ -106,7 +107,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         return self._socket.get_extra_info(name, default)
 
     def get_write_buffer_size(self) -> int:
-        """Before the handshake is done, nothing is waiting for the client to read it."""
+        """The bytes that wait for the client. Those queued during the handshake do not count."""
         return self._socket.get_write_buffer_size() + self._queued * self._is_established
 
     def pause_reading(self) -> None:
@@ -190,7 +191,7 @@ class TlsLayer(asyncio.BufferedProtocol, asyncio.Transport):
         if filled:
             self._connection.buffer_updated(filled)
         if not count:
-            self.close()  # the client has sent close_notify
+            self.eof_received()  # the client has sent close_notify
         return count != 0 and filled == room
 
     def _send(self) -> None:

@@ -10,7 +10,8 @@ import pytest
 
 from fuzz.rig import Rig
 from stubd.protocols.grpc.connection import GrpcConnection
-from stubd.protocols.http.connection import HttpConnection, Router
+from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.reading import Router
 from stubd.protocols.http.routes import find_api_route
 from tests.support.http2 import DATA, END_HEADERS, END_STREAM, HEADERS, PREFACE, frame
 from tests.support.wire import SERVICE, document, framed, http_request, infer_message

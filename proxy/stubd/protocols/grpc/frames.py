@@ -64,7 +64,7 @@ def header_block(flags: int, payload: bytes) -> bytes:
 
 
 def check_control(kind: int, flags: int, stream: int, length: int) -> None:
-    """The rules of section 6 on where a frame may be, and on its length.
+    """Checks the rules of RFC 9113, section 6, on where a frame may be and on its length.
 
     A reset of a stream that was never opened is let pass: it would cost every other call.
     """

@@ -1,4 +1,4 @@
-"""HPACK, by the hpack library, which takes longer than all the rest of a small request.
+"""Caches around the hpack library, which takes longer than all the rest of a small request.
 
 Calls on a connection mostly have the same headers. A block that leaves the dynamic table as it was
 will mean the same the next time, so it is remembered until the table changes.
@@ -21,7 +21,7 @@ _Meaning = TypeVar("_Meaning")
 
 
 def _table_state(codec: hpack.Decoder | hpack.Encoder) -> tuple[int, int, Any]:
-    """Each insertion makes a new newest entry, and anything else changes a size."""
+    """Enough to see a change of the table: an insertion makes a new entry, all else a new size."""
     entries = codec.header_table.dynamic_entries
     return codec.header_table_size, len(entries), entries[0] if entries else None
 
@@ -57,14 +57,14 @@ class BlockEncoder:
         self._encoder = hpack.Encoder()
 
     def limit_table(self, size: int) -> None:
-        """It only ever shrinks, and only the last size is announced: hpack would keep them all."""
+        """Shrinks the table. Only the last size is announced, where hpack would keep them all."""
         if size < self._encoder.header_table_size:
             self._encoder.table_size_changes.clear()
             self._encoder.header_table_size = size
             self.known.clear()
 
     def encode(self, headers: Headers) -> bytes:
-        """Blocks must go on the wire in the order in which they were encoded."""
+        """Encodes a block. Blocks must go on the wire in the order in which they were encoded."""
         before, resized = _table_state(self._encoder), self._encoder.header_table.resized
         # Messages differ from call to call, and would push the lasting entries out.
         fields = [(name, value, name == b"grpc-message") for name, value in headers]

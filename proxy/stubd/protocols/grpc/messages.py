@@ -50,7 +50,7 @@ def parse(kind: Message, data: Bytes) -> Message:
 
 
 def parse_request(data: Bytes) -> tuple[Message, Sequence[Bytes]]:
-    """A request, and apart its raw tensors. Those of a large one stay where they are."""
+    """Parses a request, and lists its raw tensors. A large request's tensors are not copied."""
     if len(data) <= INLINE_BYTES:
         message = parse(service_pb.ModelInferRequest, data)
         return message, message.raw_input_contents[:]
@@ -92,7 +92,7 @@ def _size_of(inputs: Sequence[Message], start: memoryview) -> int:
 
 
 def plain_parameters(parameters: Message) -> dict[str, Any]:
-    """None for one that has no value."""
+    """A map of protobuf parameters as a dict. A parameter with no value becomes None."""
     return {
         key: (field := value.WhichOneof("parameter_choice")) and getattr(value, field)
         for key, value in parameters.items()

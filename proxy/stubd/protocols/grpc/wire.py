@@ -72,7 +72,7 @@ def _fields(
 
 
 def first_tensor_offset(start: bytes | memoryview) -> int:
-    """0 if this much of a request does not show it."""
+    """Where a request's first raw tensor begins, or 0 if this much of it does not show that."""
     try:
         return next((value for is_raw, _, value, _ in _fields(start) if is_raw), 0)
     except ServingError:
@@ -116,8 +116,8 @@ def guess_parts(
 
     | model name | version, if any | id, if any | parameters, inputs, outputs | raw tensors |
 
-    It does not walk the middle, which would take longer than protobuf does, but tries each byte
-    there that could begin the tensors. So it is right only if the other fields parse by themselves.
+    Walking the middle would take longer than protobuf does, so this tries each byte there that
+    could begin the tensors. The guess is right only if the other fields parse by themselves.
     """
     start, end = message if type(message) is bytes else bytes(message[:longest_rest]), len(message)
     try:

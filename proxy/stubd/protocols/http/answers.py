@@ -18,7 +18,7 @@ _STATUS_LINES = {
 def answer_head(
     status: int, fields: bytes, size: int | None, date: bytes, connection: bytes
 ) -> bytes:
-    """`fields`, `date` and `connection` are header lines. A stream has no size."""
+    """Builds a head. `fields`, `date` and `connection` are header lines. A stream has no size."""
     length = b"" if size is None else b"Content-Length: %d\r\n" % size
     return b"".join((_STATUS_LINES[status], date, fields, length, connection, b"\r\n"))
 

@@ -105,7 +105,7 @@ def _parse(body: Body) -> _Object:
 
 
 def _parameter(name: str, value: Any) -> Any:
-    """A parameter holds one plain value, so the model gets a list or an object as JSON text."""
+    """Makes a member into a parameter, which is one plain value: a list or object becomes text."""
     if isinstance(value, list | dict) and name not in SERVER_PARAMETERS:
         try:
             return _encode(value)
@@ -137,7 +137,7 @@ def _tensor(model: ModelInputs, name: str, value: Any) -> Tensor:
 
 
 def _filled(subject: str, pattern: tuple[int, ...], count: int) -> tuple[int, ...]:
-    """The last free dimension takes what the others leave. That may be the batch dimension."""
+    """A shape for `count` elements. The last free dimension, even the batch, takes the rest."""
     shape = [abs(size) for size in pattern]
     if -1 in pattern:
         shape[len(pattern) - 1 - pattern[::-1].index(-1)] = count // math.prod(shape)

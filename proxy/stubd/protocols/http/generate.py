@@ -85,11 +85,7 @@ class _FlatRequest(HttpRequest):
 
 
 class _Generation(_FlatRequest):
-    __slots__ = ("_answer",)
-
-    def __init__(self, connection: HttpConnection, head: Head) -> None:
-        super().__init__(connection, head)
-        self._answer: Response | None = None
+    _answer: Response | None = None
 
     def deliver(self, response: Response) -> None:
         try:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD_BYTES = 64 << 10
 BLANK_LINE = b"\r\n\r\n"
-_STEP_BYTES = 16 << 10  # they may hold thousands of chunks, and each is a call into Python
+_STEP_BYTES = 16 << 10  # a read may hold thousands of chunks, and each is a call into Python
 _LONGEST_LENGTH = len(str(1 << 64))
 
 Body = bytes | memoryview
@@ -33,7 +33,7 @@ class HttpError(ServingError):
 
 
 class Parser:
-    """httptools does not say where a message ended, so it is fed up to one blank line at a time."""
+    """Feeds httptools up to one blank line at a time, as it does not say where a message ended."""
 
     def __init__(self) -> None:
         self.is_complete = False
@@ -41,7 +41,7 @@ class Parser:
         self._parser = httptools.HttpRequestParser(self)
 
     def feed(self, data: bytes, position: int) -> int:
-        """Gives the position up to which it has read."""
+        """Parses some of the data, and gives the position that it has reached."""
         # A blank line may have begun in the last read, and then ends within three bytes.
         if self.size and position < len(BLANK_LINE) - 1:
             end = position + 1
@@ -79,7 +79,7 @@ class ChunkParser(Parser):
 
 
 class Head(Parser):
-    """All that follows from the head alone. Requests with the same head share one."""
+    """A request's line and headers, and what they mean. Requests with equal heads share one."""
 
     handler: Handler
     overhead: int  # what a request counts for in the bytes in flight, beside its body
@@ -129,7 +129,7 @@ class Head(Parser):
 
 
 def _combined(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
-    """By name in lower case. A repeated header is a list, so that no value hides another."""
+    """The headers by name in lower case. Repeated ones are joined, so no value hides another."""
     headers: dict[bytes, bytes] = {}
     for name, value in fields:
         name, value = name.lower(), value.strip()

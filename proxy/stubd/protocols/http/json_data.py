@@ -65,7 +65,7 @@ def parse_object(body: Body) -> dict[str, Any]:
 
 
 def _parse_leniently(body: Body) -> Any:
-    """For NaN and Infinity, which Triton carries and orjson refuses, and a byte-order mark."""
+    """Parses what Triton accepts and orjson refuses: NaN, Infinity and a byte-order mark."""
     try:
         return rapidjson.loads(str(body, "utf-8-sig"))
     except (ValueError, RecursionError) as error:
@@ -103,7 +103,7 @@ def described_input(model_name: str, entry: Any) -> tuple[str, str, tuple[int, .
 
 
 def input_data(model_name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
-    """The `data` of an entry that has been described."""
+    """Packs the `data` of an input that has passed `described_input`."""
     datatype = entry["datatype"]
     data: Any = entry.get("data")
     is_flat = type(data) is list and len(shape) <= MAX_RANK and len(data) == math.prod(shape)
@@ -147,7 +147,7 @@ def flattened(values: list[Any]) -> tuple[list[Any], set[type]]:
 
 
 def pack_values(subject: str, datatype: str, values: list[Any], kinds: set[type]) -> Body:
-    """`subject` names the tensor and its model."""
+    """Packs JSON values as a tensor's bytes. `subject` names the tensor and model in errors."""
     try:
         return pack(subject, datatype, values, kinds)
     except WrongType as error:  # clients may match on Triton's words
@@ -160,7 +160,7 @@ def pack_values(subject: str, datatype: str, values: list[Any], kinds: set[type]
 
 
 def values_json(tensor: Tensor) -> bytes:
-    """A flat array."""
+    """A tensor's values as a flat JSON array."""
     name, datatype, _, data = tensor
     if len(data) > LIGHT_COST:
         _check_memory(len(data))

@@ -55,7 +55,7 @@ class Copier:
         return False
 
     def unmap(self) -> None:
-        """A mapping would keep an unregistered region's memory from being freed."""
+        """Drops the copier's mappings, which would keep an unregistered region's memory alive."""
         if self._helper.was_started:
             with suppress(OSError):
                 self.start().send(_UNMAP)

@@ -16,7 +16,7 @@ class CudaRegion:
     def __init__(
         self, name: str, handle: bytes, device: int, byte_size: int, others: list[CudaRegion]
     ) -> None:
-        """A handle is opened once, whatever the number of names that `others` have for it."""
+        """Opens the handle, unless one of the `others` has already opened it."""
         self.name, self.handle, self.device, self.byte_size = name, handle, device, byte_size
         self._pointer: int | None = None
         same = [each for each in others if each.handle == handle]
@@ -47,7 +47,7 @@ class CudaRegion:
         return {"name": self.name, "device_id": self.device, "byte_size": self.byte_size}
 
     def read(self, offset: int, size: int) -> Any:
-        """Only a view. `GpuMemory.admit` copies it, to wherever the model wants it."""
+        """Gives a view of the region. `GpuMemory.admit` copies that to where the model wants it."""
         return DeviceData(self, offset, size)
 
     def write(self, offset: int, data: bytes | memoryview) -> None:

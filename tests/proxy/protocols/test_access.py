@@ -1,6 +1,7 @@
 """Who can reach the server: addresses, TLS, keys and the Unix socket."""
 
 import socket
+import ssl
 import stat
 
 import numpy as np
@@ -12,7 +13,7 @@ import trustme
 from tritonclient.utils import InferenceServerException
 
 from tests.support.server import PROTOCOLS, tensors
-from tests.support.wire import MIRROR, RawHttp, binary_body, document, http_request
+from tests.support.wire import MIRROR, RawHttp, binary_body, connect, document, http_request
 
 MODELS = {"mirror": MIRROR}
 REFUSED = (requests.ConnectionError, InferenceServerException)
@@ -66,6 +67,15 @@ def echo_over_tls(server, protocol, data, root, identity=None):
 def test_tensors_travel_over_tls(tls_server, pems, protocol, size):
     data = np.random.default_rng(7).bytes(size)
     assert echo_over_tls(tls_server, protocol, data, pems["root"]) == data
+
+
+def test_a_tls_client_that_half_closes_gets_its_answer(tls_server, pems):
+    context = ssl.create_default_context(cafile=pems["root"])
+    plain = connect(tls_server, "http")
+    with RawHttp(context.wrap_socket(plain, server_hostname="127.0.0.1")) as client:
+        client.send(http_request(document([7])))
+        socket.socket.shutdown(client.socket, socket.SHUT_WR)  # its own method would end TLS
+        assert client.reply().data == [7]
 
 
 def test_a_tls_port_serves_no_plain_text(tls_server):

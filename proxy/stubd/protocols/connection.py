@@ -158,11 +158,6 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._idle[self] = None
         self._idle.move_to_end(self, last=False)
 
-    def _note_idle(self) -> None:
-        """Makes this the last connection that is closed to make room."""
-        self._idle[self] = None
-        self._idle.move_to_end(self)
-
     def _in_kernel(self, queue: int) -> int:
         try:
             return int.from_bytes(fcntl.ioctl(self.descriptor, queue, bytes(4)), sys.byteorder)

@@ -65,7 +65,8 @@ class Slicer:
         self._arrivals = itertools.count()
 
     def has_time(self) -> bool:
-        self._begin_turn()
+        if not self._until:
+            self._begin_turn()
         return monotonic() < self._until
 
     def defer(self, action: Callable[[], object]) -> None:

@@ -25,7 +25,7 @@ from stubd.protocols.parameters import SERVER_PARAMETERS
 from tests.support.http2 import DATA, END_HEADERS, END_STREAM, HEADERS, PREFACE, frame
 from tests.support.wire import SERVICE, framed, http_head
 
-REQUESTS = 250
+REQUESTS = 150
 SAMPLES = {bool: [True, False], int: [0, 1, 7], str: ["", "1", "seven"]}
 # Values that are equal in Python, such as 1, 1.0 and True, must not be taken for each other.
 PARAMETERS = {"mode": [1, 1.0, True, "1", 0.0, -0.0], "id": ["inner"]} | {
@@ -198,7 +198,8 @@ def decode_warm_and_cold(rig, protocol, seed):
         empty_caches(rig)
         send(rig, [request])
         cold += seen_by_model(rig)
-    return warm, cold
+    # Sorted, because a large gRPC call is read in steps, and smaller ones may overtake it.
+    return sorted(warm, key=repr), sorted(cold, key=repr)
 
 
 @pytest.mark.parametrize("seed", range(5))

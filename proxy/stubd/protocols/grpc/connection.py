@@ -257,7 +257,10 @@ class GrpcConnection(FrameReader):
             self.frontend.budget.used -= stream.charged
         stream.rpc.close()
         if not self._streams and not self._is_over:
-            self._note_idle()
+            try:
+                self._idle.move_to_end(self)
+            except KeyError:
+                self._idle[self] = None
             if self._last_served is not None:
                 self._flush_soon()
 

@@ -23,6 +23,9 @@ _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 0.001, 0.1  # between two checks 
 
 
 class HttpConnection(RequestReader):
+    # CPython reads attributes more slowly once an object's dict has about 30 of them.
+    __slots__ = ("_has_chunks", "_has_probed", "_is_half_closed", "_is_leaving", "_is_writable")
+
     def __init__(self, frontend: Frontend, router: Router) -> None:
         # For the life of the connection.
         super().__init__(frontend, router)
@@ -33,6 +36,7 @@ class HttpConnection(RequestReader):
         # For one request.
         self._unsent = 0  # the part of `_charged` that is for the answer
         self._is_answered = self._is_streaming = False
+        self._has_chunks = False  # of a stream; in HTTP/1.0 it ends with the connection instead
         self._has_probed = False  # see `_probe_client`
         self._stream: list[bytes] = []
         self.request: Request | None = None  # cancelled if the client goes
@@ -86,7 +90,7 @@ class HttpConnection(RequestReader):
     def eof_received(self) -> bool:
         """Keeps the connection open if the client is owed an answer."""
         is_owed = self._is_busy or self._unread is not None
-        if self._is_over or not is_owed or (self._is_streaming and not self._is_chunked()):
+        if self._is_over or not is_owed or (self._is_streaming and not self._has_chunks):
             return False  # a stream without chunks has no byte to spare for a probe
         if not self._is_half_closed:
             self._is_half_closed = self._is_leaving = True
@@ -108,7 +112,7 @@ class HttpConnection(RequestReader):
             return
         if self._is_busy and not self._is_answered and not self._has_probed:
             self._has_probed = True
-            if not self._is_streaming or self._is_chunked():
+            if not self._is_streaming or self._has_chunks:
                 self.transport.write(b"0" if self._is_streaming else b"H")
         # The event loop has stopped watching the socket. `poll` reports a reset whatever the mask.
         poller = select.poll()
@@ -169,9 +173,10 @@ class HttpConnection(RequestReader):
             self.reply(HTTP_STATUS[error.code], JSON, error_json(error))
 
     def begin_stream(self, status: int, fields: bytes) -> None:
-        self._is_streaming = True
-        self._is_closing |= not self._is_chunked()
-        fields += b"Transfer-Encoding: chunked\r\n" if self._is_chunked() else b""
+        assert self._head is not None
+        self._is_streaming, self._has_chunks = True, self._head.is_modern
+        self._is_closing |= not self._has_chunks
+        fields += b"Transfer-Encoding: chunked\r\n" if self._has_chunks else b""
         fields += b"X-Accel-Buffering: no\r\n"  # or nginx holds the stream back until it ends
         if not self._is_over:
             self.transport.write(self._answer_head(status, fields, None))
@@ -186,23 +191,19 @@ class HttpConnection(RequestReader):
         self._write_chunk()
         self._is_streaming = self._has_probed = False
         if not self._is_over:
-            if self._is_chunked():
+            if self._has_chunks:
                 self.transport.write(b"0\r\n\r\n")
             self._finish()
 
     def backlog(self) -> int:
         return self.transport.get_write_buffer_size() + sum(map(len, self._stream))
 
-    def _is_chunked(self) -> bool:
-        """Whether a streamed answer comes in chunks. In HTTP/1.0 it ends with the connection."""
-        return self._head is not None and self._head.is_modern
-
     def _write_chunk(self) -> None:
         parts, self._stream = self._stream, []
         size = sum(map(len, parts))
         if size and not self._is_over:
             try:
-                if self._is_chunked():
+                if self._has_chunks:
                     parts = [b"%x\r\n" % size, *parts, b"\r\n"]
                 self._written += sum(map(len, parts))
                 self.transport.writelines(parts if size > _JOINED_BYTES else [b"".join(parts)])
@@ -245,7 +246,10 @@ class HttpConnection(RequestReader):
         elif self._unread is not None:
             self._read_on_soon()
         else:
-            self._note_idle()
+            try:
+                self._idle.move_to_end(self)
+            except KeyError:
+                self._idle[self] = None
 
     def _close(self) -> None:
         has_asked = self._head is not None and not self._head.keeps_alive and self._unread is None

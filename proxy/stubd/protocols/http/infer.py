@@ -186,26 +186,26 @@ class Inference(HttpRequest):
         fields["outputs"] = tuple(choices)
 
     def deliver(self, response: Response) -> None:
-        connection = self.connection
         if response.error is not None:
-            return connection.reply_error(response.error)
-        if self.envelope.classes or self.places:
-            return in_steps(connection, self._reply_as_asked(response))
-        try:
-            return self._reply(response.outputs or (), response)
-        except Exception as error:
-            return connection.reply_error(as_serving_error(error))
+            self.connection.reply_error(response.error)
+        elif self.envelope.classes or self.places:
+            in_steps(self.connection, self._reply_as_asked(response))
+        else:
+            self._reply(response.outputs or (), response)
 
     def _reply_as_asked(self, response: Response) -> Steps[None]:
         self._reply((yield from self.as_asked(response.outputs or ())), response)
 
     def _reply(self, outputs: Sequence[Tensor], response: Response) -> None:
-        gaps = Gaps()
-        text, binary = self.encode(outputs, response, gaps.leave)
-        if gaps or self.head.accepted_encoding:
-            in_steps(self.connection, self._reply_in_steps(text, gaps, binary))
-        else:
-            self.connection.reply(200, _BINARY % len(text) if binary else JSON, text, *binary)
+        connection, gaps = self.connection, Gaps()
+        try:
+            text, binary = self.encode(outputs, response, gaps.leave)
+            if gaps or self.head.accepted_encoding:
+                in_steps(connection, self._reply_in_steps(text, gaps, binary))
+            else:
+                connection.reply(200, _BINARY % len(text) if binary else JSON, text, *binary)
+        except Exception as error:
+            connection.reply_error(as_serving_error(error))
 
     def _reply_in_steps(self, text: bytes, gaps: Gaps, binary: list[Body]) -> Steps[None]:
         parts = yield from gaps.fill(self.connection, text)

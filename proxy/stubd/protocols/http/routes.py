@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 import orjson
 
 from stubd.base.errors import ServingError, shutting_down
+from stubd.base.faults import as_serving_error
+from stubd.base.tasks import spawn
 from stubd.protocols.frontend import Frontend, check_key
 from stubd.protocols.http import control
 from stubd.protocols.http.answers import JSON
@@ -64,7 +66,7 @@ def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Ha
         api, answer, head.arguments = _match(head.method, head.target.partition(b"?")[0])
         check_key(frontend.settings.http_restricted_api.get(api), head.headers)
         if api != "inference":
-            return decoding(partial(_call_endpoint, answer), head)
+            return decoding(_endpoint_handler(answer), head)
         if not infers:
             raise shutting_down()
         has_tensors = answer in (infer, infer_stream)
@@ -82,17 +84,25 @@ def find_metrics_route(frontend: Frontend, head: Head) -> Handler:
     return _scrape
 
 
-def _call_endpoint(
-    endpoint: control.Endpoint, connection: HttpConnection, head: Head, body: Body
-) -> None:
-    def answer() -> Steps[None]:
-        has_body = body and head.method == b"POST"
-        document = (yield from read_object(connection, body)) if has_body else {}
-        value = yield from awaited(endpoint(connection.frontend, document, **head.arguments))
-        parts = [] if value is None else [orjson.dumps(value)]
-        connection.reply(200, JSON if parts else b"", *parts)
+def _endpoint_handler(endpoint: control.Endpoint) -> Handler:
+    async def answer(connection: HttpConnection, head: Head, document: control.Document) -> None:
+        try:
+            value = await endpoint(connection.frontend, document, **head.arguments)
+            parts = [] if value is None else [orjson.dumps(value)]
+            connection.reply(200, JSON if parts else b"", *parts)
+        except Exception as error:
+            connection.reply_error(as_serving_error(error))
 
-    in_steps(connection, answer())
+    def read_and_answer(connection: HttpConnection, head: Head, body: Body) -> Steps[None]:
+        spawn(answer(connection, head, (yield from read_object(connection, body))))
+
+    def start(connection: HttpConnection, head: Head, body: Body) -> None:
+        if body and head.method == b"POST":
+            in_steps(connection, read_and_answer(connection, head, body))
+        else:
+            spawn(answer(connection, head, {}))
+
+    return start
 
 
 def _scrape(connection: HttpConnection, head: Head, body: Body) -> None:

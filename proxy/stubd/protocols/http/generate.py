@@ -65,7 +65,9 @@ class _FlatRequest(HttpRequest):
             else:
                 with in_parameters():
                     read_parameters(value, fields)
-        self.inputs, self.envelope, self.has_counted_strings = inputs, Envelope(**fields), True
+        self.inputs, self.has_counted_strings = inputs, True
+        if fields:
+            self.envelope = Envelope(**fields)
         self.send_on()
 
     def as_json(self, response: Response, gaps: Gaps) -> bytes:

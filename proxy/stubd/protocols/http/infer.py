@@ -31,7 +31,7 @@ from stubd.protocols.http.json_data import (
     parameters_json,
     parse_object,
 )
-from stubd.protocols.http.large_json import GAP, Gaps, Render, in_steps
+from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
 from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import Steps
 from stubd_shm.datatypes import BY_NAME
@@ -186,28 +186,22 @@ class Inference(HttpRequest):
         fields["outputs"] = tuple(choices)
 
     def deliver(self, response: Response) -> None:
+        connection = self.connection
         if response.error is not None:
-            self.connection.reply_error(response.error)
-        elif self.envelope.classes or self.places:
-            in_steps(self.connection, self._reply_as_asked(response))
-        else:
-            self._reply(response.outputs or (), response)
-
-    def _reply_as_asked(self, response: Response) -> Steps[None]:
-        self._reply((yield from self.as_asked(response.outputs or ())), response)
-
-    def _reply(self, outputs: Sequence[Tensor], response: Response) -> None:
-        connection, gaps = self.connection, Gaps()
+            return connection.reply_error(response.error)
+        if self.envelope.classes or self.places or self.head.accepted_encoding:
+            return in_steps(connection, self._reply_in_steps(response))
         try:
-            text, binary = self.encode(outputs, response, gaps.leave)
-            if gaps or self.head.accepted_encoding:
-                in_steps(connection, self._reply_in_steps(text, gaps, binary))
-            else:
-                connection.reply(200, _BINARY % len(text) if binary else JSON, text, *binary)
+            text, binary = self.encode(response.outputs or (), response, light_json)
+            return connection.reply(200, _BINARY % len(text) if binary else JSON, text, *binary)
+        except TooHeavy:
+            return in_steps(connection, self._reply_in_steps(response))
         except Exception as error:
-            connection.reply_error(as_serving_error(error))
+            return connection.reply_error(as_serving_error(error))
 
-    def _reply_in_steps(self, text: bytes, gaps: Gaps, binary: list[Body]) -> Steps[None]:
+    def _reply_in_steps(self, response: Response) -> Steps[None]:
+        outputs, gaps = (yield from self.as_asked(response.outputs or ())), Gaps()
+        text, binary = self.encode(outputs, response, gaps.leave)
         parts = yield from gaps.fill(self.connection, text)
         fields = _BINARY % sum(map(len, parts)) if binary else JSON
         yield from reply_encoded(self.connection, self.head, fields, *parts, *binary)

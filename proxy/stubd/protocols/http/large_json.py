@@ -136,6 +136,16 @@ def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryvi
 # Answers.
 
 
+class TooHeavy(Exception):
+    """A tensor is too large for `light_json`. The answer has to be written with `Gaps`."""
+
+
+def light_json(tensor: Tensor) -> bytes:
+    if len(tensor[3]) > LIGHT_COST:
+        raise TooHeavy
+    return values_json(tensor)
+
+
 class Gaps(list[Tensor]):
     """The tensors of one answer that are too large to write at once, in their order."""
 

@@ -7,17 +7,21 @@ GPU ?= gpu
 MINUTES ?= 30
 TOOLS := conda-pack etcd fish grpcurl kubernetes-client kubernetes-server prometheus zsh
 
-.PHONY: serve check test tools test-gpu lint bench bench-gpu chaos soak fuzz clean
+.PHONY: serve check test bytecode tools test-gpu lint bench bench-gpu chaos soak fuzz clean
 
 serve: .venv/.base
 	$(BIN)/stubd serve models --watch
 
 # Lint, and every test that tests/slow.txt does not list. This needs no torch.
-check: lint .venv/.check
+check: lint .venv/.check bytecode
 	$(PYTEST) --fast
 
-test: .venv/.test
+test: .venv/.test bytecode
 	$(PYTEST)
+
+# The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE, each would compile stubd anew.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q proxy shm stub
 
 # Programs that some tests run, and skip without. This needs micromamba.
 tools: .venv/.tools

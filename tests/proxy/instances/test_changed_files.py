@@ -1,6 +1,7 @@
 """The instances of a version agree, however its files are read and whenever they change."""
 
 import subprocess
+from itertools import groupby
 
 import pytest
 
@@ -41,8 +42,10 @@ def values(server):
     """What the two instances answer, once both are serving."""
 
     def both():
-        seen = dict(server.infer("m", IN=[0])["OUT"].tolist() for _ in range(8))
-        return len(seen) == 2 and seen
+        answers = [server.infer("m", IN=[0])["OUT"].tolist() for _ in range(8)]
+        turns = len(list(groupby(pid for pid, _ in answers)))
+        seen = dict(answers)
+        return len(seen) == 2 and turns > 2 and seen  # two turns may be a stub and its successor
 
     return set(wait_until(both, "both instances to serve").values())
 

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from cupy import cuda
-from cupy.cuda import driver, runtime
+from cupy.cuda import runtime
 
-driver.install()
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

@@ -1,7 +1,10 @@
 import itertools
 import threading
 
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
+
+# Not in cupy/__init__.py: a second thread that imports cupy.cuda does not wait for that to end.
+driver.install()
 
 _numbers = itertools.count(1)
 _thread = threading.local()

@@ -120,6 +120,7 @@ def test_the_wheel_alone_serves_the_sample_models(wheel, version, tmp_path):
 def test_a_subset_of_the_tests_passes_on_the_wheel(wheel, version, tmp_path):
     venv = make_venv(tmp_path / "venv", find_python(version), wheel, *SUBSET_NEEDS)
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each server would have to
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
     run(venv / "bin" / "pytest", *options, *SUBSET, folder=ROOT, env=env)
 

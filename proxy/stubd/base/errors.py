@@ -1,6 +1,7 @@
 """The exceptions that reach clients."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from stubd_shm.codes import Code
@@ -51,3 +52,12 @@ class StubDied(ModelError):
 
 def shutting_down() -> ServingError:
     return ServingError("the server is shutting down", Code.UNAVAILABLE)
+
+
+@contextmanager
+def trying_to(action: str) -> Iterator[None]:
+    """Turns an OSError into a message such as "cannot read a.txt: Permission denied"."""
+    try:
+        yield
+    except OSError as error:
+        raise ServingError(f"cannot {action}: {error.strerror}") from None

@@ -12,6 +12,8 @@ from typing import Annotated, Literal, NamedTuple
 MIB = 1 << 20
 GIB = 1 << 30
 
+BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
 
 class ApiKey(NamedTuple):
     """The header that a request to a restricted API must carry."""

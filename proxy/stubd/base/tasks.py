@@ -57,6 +57,17 @@ async def all_or_nothing(*coroutines: Coroutine[Any, Any, _Result]) -> list[_Res
         raise
 
 
+async def unless(event: asyncio.Event, coroutine: Coroutine[Any, Any, _Result]) -> _Result | None:
+    """Returns the coroutine's result. If the event is set first, cancels it and returns None."""
+    work, waiting = asyncio.ensure_future(coroutine), asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([work, waiting], return_when=asyncio.FIRST_COMPLETED)
+        return work.result() if work.done() and not work.cancelled() else None
+    finally:
+        work.cancel()
+        waiting.cancel()
+
+
 class Progress:
     """Lets coroutines wait for conditions without polling. Call `notify` after each change.
 

@@ -1,6 +1,6 @@
 """Finds every step of an ensemble that does not load or does not fit.
 
-A load's checks stop at their first fault, so they are made here on one part at a time.
+A `Graph` stops at its first fault, so one is made here for each part of the ensemble in turn.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from stubd.base.errors import ServingError
-from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.schemas import ModelConfig
 from stubd.checking.findings import ConfigFile, Finding
-from stubd.ensembles.checks import check_steps
+from stubd.ensembles.checks import fit_faults
 from stubd.ensembles.graph import Graph, Step, written_steps
 from stubd.inference.signature import Signature
 from stubd.repository.entry import Entry
@@ -36,7 +36,9 @@ def step_findings(file: ConfigFile, entry: Entry, repository: Repository) -> Ite
                 yield file.at(step.field, message)
             else:
                 yield file.at(step.field, f"in ensemble '{entry.name}', {step}: {error.message}")
-    for check in *_graph_checks(file.config, steps), *_fit_checks(file.config, loaded):
+    for fault in fit_faults(Signature(file.config), loaded):
+        yield file.at(fault.where, f"in ensemble '{entry.name}', {fault.message}")
+    for check in _graph_checks(file.config, steps):
         try:
             check()
         except ServingError as error:
@@ -65,15 +67,3 @@ def _graph_checks(config: ModelConfig, steps: list[Step]) -> _Checks:
     yield partial(Graph, steps, given | (read - written))  # for a cycle
     for output in config.output:
         yield partial(Graph([], given | written).plan, [output.name], everything=False)
-
-
-def _fit_checks(config: ModelConfig, loaded: dict[Step, Signature]) -> _Checks:
-    """Checks each step against the ensemble's inputs and outputs, then each tensor it reads."""
-    ensemble, bare = Signature(config), Signature(config_pb.ModelConfig())
-    for step, model in loaded.items():
-        yield partial(check_steps, ensemble, {step: model})
-        for writer, source in loaded.items():
-            for name, tensor in writer.outputs.items():
-                if tensor in step.inputs.values():
-                    link = {replace(writer, outputs={name: tensor}): source, step: model}
-                    yield partial(check_steps, bare, link)

@@ -15,7 +15,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, trying_to
 from stubd.base.log import printable
 from stubd.cli.common import add_json, add_pid, complain, print_json
 from stubd.cli.crash_history import all_records, fetch_batch, find_record
@@ -69,10 +69,8 @@ def _save(record: Record, path: Path) -> None:
     if os.path.lexists(path) and (path.is_symlink() or not path.is_file()):
         raise ServingError(f"cannot write {path}: it is not a plain file")  # such as /dev/stdout
     batch = fetch_batch(record)
-    try:
+    with trying_to(f"write {path}"):
         write_privately(path, encode(batch))
-    except OSError as error:
-        raise ServingError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _show_list(records: list[Record], repeats: Counter[str]) -> None:

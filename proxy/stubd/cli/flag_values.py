@@ -7,9 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from stubd.base.settings import ApiKey, ResourceLimit
+from stubd.base.settings import BOOLEANS, ApiKey, ResourceLimit
 
-BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _RESTRICTABLE_APIS = (
     "health",
     "metadata",

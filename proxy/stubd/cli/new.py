@@ -14,7 +14,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, trying_to
 
 _NAME = re.compile(r"[^\W_][\w.-]*")
 
@@ -98,10 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
     config, code, inputs = _CONFIG, _CODE, "INPUT=1,2,3"
     if arguments.streaming:
         config, code, inputs = _STREAMING_CONFIG, _STREAMING_CODE, "TEXT='hello there'"
-    try:
+    with trying_to(f"write {folder}"):
         _write(folder, config, code)
-    except OSError as error:
-        raise ServingError(f"cannot write {folder}: {error.strerror}") from None
     print(
         f"Wrote {folder}/config.pbtxt and {folder}/1/model.py. Serve it:\n\n"
         f"  stubd serve {shlex.quote(str(repository))} --watch\n\n"

@@ -24,7 +24,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import trying_to
 from stubd.base.log import configure_log
 from stubd.cli.common import add_pid, complain
 from stubd.cli.crash_history import all_records, fetch_batch, find_record
@@ -69,11 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _find_batch(word: str, pid: int | None) -> Batch:
     if re.fullmatch(r"last|[0-9a-f]+", word) and not os.path.isfile(word):
         return fetch_batch(find_record(word, all_records(pid, partial(complain, "replay")), pid))
-    try:
-        with open(word, "rb") as file:
-            return decode(file, word)
-    except OSError as error:
-        raise ServingError(f"cannot read {word}: {error.strerror}") from None
+    with trying_to(f"read {word}"), open(word, "rb") as file:
+        return decode(file, word)
 
 
 @contextmanager

@@ -16,10 +16,11 @@ import gc
 import os
 import signal
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, trying_to
 from stubd.base.log import configure_log, log
 from stubd.base.settings import Settings
 from stubd.base.settings_checks import unguarded_apis
+from stubd.base.tasks import unless
 from stubd.cli.serve_flags import add_serve_flags, settings_from
 from stubd_shm.malloc import keep_freed_memory
 
@@ -38,10 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ServingError(
             "--debug (STUBD_DEBUG) needs a terminal on stdin. In a container: docker run -it"
         )
-    try:
+    with trying_to(f"open --log-file {settings.log_file}"):
         configure_log(settings)
-    except OSError as error:
-        raise ServingError(f"cannot open --log-file {error.filename}: {error.strerror}") from None
     for line in ignored:
         log.info(line)
     for line in unguarded_apis(settings):
@@ -66,13 +65,10 @@ async def _serve(settings: Settings) -> int:
     runtime = Runtime(settings)
     for number in signal.SIGTERM, signal.SIGINT:
         loop.add_signal_handler(number, on_signal, number)
-    starting = asyncio.ensure_future(runtime.start())
-    stopping = asyncio.ensure_future(told_to_stop.wait())
     try:
-        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if not starting.done():
+        if (all_loaded := await unless(told_to_stop, runtime.start())) is None:
             return 0
-        failed = not starting.result() and settings.exit_on_error
+        failed = not all_loaded and settings.exit_on_error
         print_banner(runtime, settings, serving=not failed)
         if failed:
             log.error("failed to load all models; --exit-on-error=false would serve the others")
@@ -82,12 +78,10 @@ async def _serve(settings: Settings) -> int:
         _tune_collector()
         keep_freed_memory()
         # Dead stubs, models and connections are cycles, too few to set off a collection.
-        while not (await asyncio.wait([stopping], timeout=_COLLECT_SECONDS))[0]:
+        while await unless(told_to_stop, asyncio.sleep(_COLLECT_SECONDS, True)):
             gc.collect()
         return 0
     finally:
-        starting.cancel()
-        stopping.cancel()
         await runtime.stop()
 
 

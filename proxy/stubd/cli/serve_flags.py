@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_origin
 
 from stubd.base.errors import ServingError
-from stubd.base.settings import Settings
+from stubd.base.settings import BOOLEANS, Settings
 from stubd.base.settings_checks import conflicts, flag_for
-from stubd.cli.flag_values import BOOLEANS, syntax_of
+from stubd.cli.flag_values import syntax_of
 from stubd.cli.variables import misspelt_variables, values_of, variable_for
 from stubd.repository.cloud.urls import is_url
 

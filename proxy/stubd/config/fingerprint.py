@@ -41,6 +41,11 @@ def fingerprint(folder: Path) -> Fingerprint:
     return found
 
 
+def differences(before: Fingerprint, after: Fingerprint) -> set[str]:
+    """The paths that were added, changed or removed."""
+    return {path for path, _ in before.items() ^ after.items()}
+
+
 def _raise_shortage(error: OSError) -> None:
     """A folder that cannot be listed for want of descriptors has not become empty."""
     if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):

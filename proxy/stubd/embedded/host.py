@@ -21,7 +21,7 @@ from stubd.base.errors import ServingError
 from stubd.base.inherited import reset_for_server
 from stubd.base.log import backlog, call_handlers_in_background
 from stubd.base.settings import Settings
-from stubd.base.tasks import spawn
+from stubd.base.tasks import spawn, unless
 from stubd.inference.gateway import Operation
 from stubd.inference.request import Request
 from stubd.protocols.frontend import Frontend
@@ -144,18 +144,14 @@ class Host:
         runtime = self._runtime = Runtime(settings)
         self.frontend = runtime.frontend
         slicer = self.frontend.slicer
-        starting = asyncio.ensure_future(runtime.start())
-        stopping = asyncio.ensure_future(self._told_to_stop.wait())
         try:
-            await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-            if starting.done():
-                if not starting.result() and settings.exit_on_error:
+            if (all_loaded := await unless(self._told_to_stop, runtime.start())) is not None:
+                if not all_loaded and settings.exit_on_error:
                     raise _why_not_loaded(runtime, settings)
                 self._has_started = True
                 started.put(None)
-                await stopping
+                await self._told_to_stop.wait()
         finally:
-            starting.cancel()
             await self._refuse_calls()
             await slicer.drain()  # inputs that are being copied
             # Nobody may be reading these, and then they would never drain.

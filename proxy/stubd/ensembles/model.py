@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
-from stubd.ensembles.checks import check_steps
+from stubd.ensembles.checks import fit_faults
 from stubd.ensembles.gate import Gate
 from stubd.ensembles.graph import Graph, Plan, Step, written_steps
 from stubd.ensembles.run import Run
@@ -56,7 +56,9 @@ class Ensemble(Model):
             models = {step: self._describe(step) for step in self.steps}
             streaming = {step.index for step, model in models.items() if model.decoupled}
             graph = Graph(self.steps, self.signature.inputs, streaming)
-            check_steps(self.signature, {step: model.signature for step, model in models.items()})
+            signatures = {step: model.signature for step, model in models.items()}
+            for fault in fit_faults(self.signature, signatures):
+                raise ServingError(fault.message, field=fault.where)
 
             @lru_cache(256)
             def plan(*outputs: str) -> Plan:

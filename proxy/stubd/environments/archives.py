@@ -7,7 +7,7 @@ import hashlib
 from functools import lru_cache
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, trying_to
 from stubd.base.log import log
 from stubd.environments.cache import EnvironmentCache
 from stubd.environments.programs import run
@@ -51,8 +51,6 @@ async def unpack(archive: Path, cache: EnvironmentCache, variables: dict[str, st
             failure = f"conda-unpack failed in {archive}"
             await run([python, relocate], failure, variables=variables, inherited_fds=inherited_fds)
 
-    try:
+    with trying_to(f"read {archive}"):
         digest = await asyncio.to_thread(file_digest, archive)
-    except OSError as error:
-        raise ServingError(f"cannot read {archive}: {error.strerror}") from None
     return await cache.get(f"archive-{digest[:24]}", build, needs="bin/python")

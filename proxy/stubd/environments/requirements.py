@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stubd.base.errors import ServingError
+from stubd.base.errors import ServingError, trying_to
 from stubd.config.fingerprint import fingerprint
 from stubd.environments.archives import file_digest
 
@@ -56,10 +56,8 @@ def read_requirements(files: list[Path]) -> Requirements:
 
 
 def _text(file: Path) -> str:
-    try:
+    with trying_to(f"read {file}"):
         return file.read_text("utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise ServingError(f"cannot read {file}: {error.strerror}") from None
 
 
 def _metadata(code: Path) -> tuple[str, str | None]:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stubd.config.fingerprint import Fingerprint, fingerprint, without_configs
+from stubd.config.fingerprint import Fingerprint, differences, fingerprint, without_configs
 from stubd.config.layout import is_version_name
 from stubd.stubs.pinned_code import PinnedCode
 
@@ -59,12 +59,12 @@ class ModelFiles:
 
     async def end_load(self) -> None:
         before, self._marks = self._marks, await self.read_marks()
-        for path in _differences(before, self._marks):
+        for path in differences(before, self._marks):
             self._written_by_load |= {path, _place(path, before)}
         await self.code.pin_the_rest()
 
     def data_changed(self, marks: Fingerprint) -> list[str]:
-        changed = _differences(self._marks, marks)
+        changed = differences(self._marks, marks)
         return sorted(path for path in changed if self._absolute(path) not in self.code.imported)
 
     async def review(self, at_start: Fingerprint, *, spawns_workers: bool) -> Review:
@@ -73,8 +73,8 @@ class ModelFiles:
         marks, before = await self.read_marks(), self._marks
         changed = self.data_changed(marks)
         if spawns_workers:  # those import from the disk, so for them edited code is data
-            changed += _differences(before, marks).intersection(edited)
-        self._marks, during = marks, _differences(at_start, marks)
+            changed += differences(before, marks).intersection(edited)
+        self._marks, during = marks, differences(at_start, marks)
         places = {path: _place(path, before) for path in changed}
         self._streaks = Counter({place: self._streaks[place] + 1 for place in places.values()})
         written = [
@@ -115,10 +115,6 @@ def notice_of(review: Review, model_name: str) -> str | None:
             "instances were started again to read the same files"
         )
     return ". ".join(sentences) or None
-
-
-def _differences(before: Fingerprint, after: Fingerprint) -> set[str]:
-    return {path for path, _ in before.items() ^ after.items()}
 
 
 def _place(path: str, before: Fingerprint) -> str:

@@ -46,8 +46,9 @@ class InstancePool:
     def __init__(self, model: StubModel, files: ModelFiles) -> None:
         self.instances: list[Instance] = []
         self.files = files  # that every serving stub has loaded
+        supervisor = model.supervisor
         self.dispatcher = Dispatcher(
-            model, model.supervisor.settings, model.supervisor.limiter, self._expects_stub
+            model, supervisor.settings, supervisor.limiter, supervisor.alarms, self._expects_stub
         )
         self.needs_attention = False  # call `admit` before each request
         self._model = model

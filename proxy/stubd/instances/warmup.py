@@ -11,8 +11,7 @@ import numpy as np
 from stubd.base.errors import ServingError
 from stubd.base.schemas import Message
 from stubd.inference.request import Request, Response, Tensor
-from stubd.inference.signature import shape_text
-from stubd.inference.tensors import from_values, zeros
+from stubd.inference.tensors import from_file, from_values, zeros
 from stubd_shm.datatypes import BY_NUMBER
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ async def _run(stub: Stub, requests: list[_WarmupRequest]) -> None:
 def _make(name: str, spec: Message, batch: tuple[int, ...], folder: Path) -> Tensor:
     datatype, shape = BY_NUMBER[spec.data_type].name, (*batch, *spec.dims)
     if spec.input_data_file:
-        return _from_file(name, datatype, shape, folder / "warmup" / spec.input_data_file)
+        return from_file(name, datatype, shape, folder / "warmup" / spec.input_data_file)
     if not spec.random_data or datatype == "BYTES":
         return zeros(name, datatype, shape)
     # Small numbers rather than random bits, which would be NaNs and wild indexes.
@@ -87,19 +86,3 @@ def _make(name: str, spec: Message, batch: tuple[int, ...], folder: Path) -> Ten
     return from_values(
         name, datatype, shape, (values if scale == 1 else values * scale // 1).tolist()
     )
-
-
-def _from_file(name: str, datatype: str, shape: tuple[int, ...], path: Path) -> Tensor:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ServingError(f"cannot read {path}: {error.strerror}") from None
-    if datatype == "BYTES":
-        return name, datatype, shape, data
-    size = len(zeros(name, datatype, shape)[3])
-    if len(data) < size:
-        raise ServingError(
-            f"{path} has {len(data)} bytes, but input '{name}', {datatype} of shape "
-            f"{shape_text(shape)}, needs {size}"
-        )
-    return name, datatype, shape, data[:size]

@@ -6,8 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from stubd.base.errors import ServingError
-
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+from stubd.base.settings import BOOLEANS
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ class MetricsOptions:
                 raise ServingError(f"--metrics-config has no '{key}'; it has {', '.join(keys)}")
             if key == "summary_quantiles":
                 values[key] = _quantiles(text)
-            elif text.lower() in _BOOLEANS:
-                values[key] = _BOOLEANS[text.lower()]
+            elif text.lower() in BOOLEANS:
+                values[key] = BOOLEANS[text.lower()]
             else:
                 raise ServingError(f"--metrics-config {key} must be true or false, not '{text}'")
         return cls(**values)

@@ -57,6 +57,11 @@ class Entry:
         """Why the last load failed, if it did."""
         return self.failure.message if self.failure else None
 
+    @property
+    def stale_notice(self) -> str | None:
+        """What to say of a version that goes on serving after a failed reload."""
+        return self.error and f"the last load failed, so older code is serving: {self.error}"
+
     async def load(
         self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps
     ) -> None:

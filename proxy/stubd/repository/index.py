@@ -17,8 +17,7 @@ def index_rows(entry: Entry) -> Iterator[dict[str, Any]]:
         states[model.version] = "UNLOADING", None
     for version, model in entry.models.items():
         problem = model.problem()
-        stale = entry.error and f"the last load failed, so older code is serving: {entry.error}"
-        states[version] = "UNAVAILABLE" if problem else "READY", problem or stale
+        states[version] = "UNAVAILABLE" if problem else "READY", problem or entry.stale_notice
     if entry.is_loading and not entry.models:
         yield {"name": entry.name, "state": "LOADING"}
     elif not states:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stubd.base.log import log
-from stubd.config.fingerprint import Fingerprint, fingerprint
+from stubd.config.fingerprint import Fingerprint, differences, fingerprint
 
 
 class OwnWrites:
@@ -22,7 +22,7 @@ class OwnWrites:
     def accept(self, folder: Path, before: Fingerprint) -> Fingerprint:
         """Adds the model's own writes to the fingerprint that was taken before a load."""
         after = fingerprint(folder)
-        changed = {path for path, _ in before.items() ^ after.items()}
+        changed = differences(before, after)
         code = _read_code(folder, changed)
         # A user may well save a model.py during two loads in a row, but not with the same text.
         edited = {path for path in code if code[path] != self._code.get(path)}

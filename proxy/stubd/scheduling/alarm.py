@@ -10,58 +10,31 @@ from time import monotonic_ns
 from stubd_shm import linux
 
 
-class Alarm:
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self.ring = ring
-        self._timer: _Timer | None = None
-        self._is_closed = False
+class Alarms:
+    """All the alarms of a server, on one timerfd that is set to the earliest of them."""
 
-    def open(self) -> None:
-        if self._timer is None and not self._is_closed:
-            loop = asyncio.get_running_loop()
-            self._timer = _timers[loop] = _timers.get(loop) or _Timer()
-            self._timer.users += 1
-
-    def set_by(self, due_ns: int) -> None:
-        """Rings no later than `due_ns`. An earlier time that is already set stands."""
-        if self._timer is None:
-            self.open()
-        if self._timer is not None:
-            self._timer.set_by(self, due_ns)
-
-    def close(self) -> None:
-        """Stops the alarm for good. Later calls of `set_by` do nothing."""
-        self._is_closed = True
-        if self._timer is not None:
-            self._timer.release(self)
-            self._timer = None
-
-
-class _Timer:
-    """One timerfd, set to the earliest of a server's alarms."""
-
-    def __init__(self) -> None:
-        self.due_ns: dict[Alarm, int] = {}
-        self.users = 0
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._due_ns: dict[Callable[[], None], int] = {}
         self._next_ns: int | None = None
-        self._loop = asyncio.get_running_loop()
+        self._is_closed = False
         self._descriptor = linux.timerfd_create()
-        self._loop.add_reader(self._descriptor, self._expired)
+        loop.add_reader(self._descriptor, self._expired)
 
-    def set_by(self, alarm: Alarm, due_ns: int) -> None:
-        if due_ns <= self.due_ns.get(alarm, due_ns):
-            self.due_ns[alarm] = due_ns
+    def set_by(self, ring: Callable[[], None], due_ns: int) -> None:
+        """Calls `ring` no later than `due_ns`. An earlier time that is set for it stands."""
+        if due_ns <= self._due_ns.get(ring, due_ns) and not self._is_closed:
+            self._due_ns[ring] = due_ns
             if self._next_ns is None or due_ns < self._next_ns:
                 self._set(due_ns)
 
-    def release(self, alarm: Alarm) -> None:
-        """Forgets a closed alarm. The timer closes with its last one."""
-        self.due_ns.pop(alarm, None)
-        self.users -= 1
-        if not self.users:
-            del _timers[self._loop]
-            self._loop.remove_reader(self._descriptor)
-            os.close(self._descriptor)
+    def cancel(self, ring: Callable[[], None]) -> None:
+        self._due_ns.pop(ring, None)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
 
     def _set(self, due_ns: int) -> None:
         self._next_ns = due_ns
@@ -73,13 +46,10 @@ class _Timer:
         except BlockingIOError:
             return  # set anew since it rang
         self._next_ns, now_ns = None, monotonic_ns()
-        try:
-            for alarm in [alarm for alarm, due_ns in self.due_ns.items() if due_ns <= now_ns]:
-                if self.due_ns.pop(alarm, None) is not None:  # unless it was just closed
-                    alarm.ring()
-        finally:
-            if self.due_ns and (earliest := min(self.due_ns.values())) != self._next_ns:
-                self._set(earliest)
-
-
-_timers: dict[asyncio.AbstractEventLoop, _Timer] = {}  # each server has a loop of its own
+        due = [ring for ring, due_ns in self._due_ns.items() if due_ns <= now_ns]
+        for ring in due:
+            del self._due_ns[ring]
+        if self._due_ns:
+            self._set(min(self._due_ns.values()))
+        for ring in due:
+            ring()

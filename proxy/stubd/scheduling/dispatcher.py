@@ -16,7 +16,7 @@ from stubd.config.placement import Placement
 from stubd.inference.model import Model
 from stubd.inference.request import Request, fail_all
 from stubd.inference.statistics import Times
-from stubd.scheduling.alarm import Alarm
+from stubd.scheduling.alarm import Alarms
 from stubd.scheduling.batch_inputs import batch_inputs
 from stubd.scheduling.batcher import Alone, Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
@@ -39,6 +39,7 @@ class Dispatcher:
         model: Model,
         settings: Settings,
         limiter: RateLimiter,
+        alarms: Alarms,
         expects_stub: Callable[[], bool],
     ) -> None:
         """`expects_stub` says whether another stub is on its way to a seat."""
@@ -52,7 +53,7 @@ class Dispatcher:
         self._obeys_limiter = settings.rate_limit != "off"
         self._seats: deque[Seat] = deque()  # whose turn is next comes first
         self._seats_made = 0
-        self._alarm = Alarm(self.wake)
+        self._alarms = alarms
         self._quarantine = Quarantine(config.dynamic_batching)
         self._reserved: Seat | None = None  # for a suspect, which must run alone
         self._reserved_ns = 0
@@ -161,7 +162,6 @@ class Dispatcher:
 
     def reserve(self, placement: Placement) -> Claim | None:
         """Registers what an instance needs of the rate limiter. Raises if it can never have it."""
-        self._alarm.open()  # now, since later there may be no descriptor to spare
         claim = Claim(placement, self.wake)
         if not self._obeys_limiter or not claim.needs:
             return None
@@ -202,7 +202,7 @@ class Dispatcher:
     def close(self) -> None:
         for seat in list(self._seats):
             self.remove_seat(seat, f"model '{self._model.name}' was unloaded")
-        self._alarm.close()
+        self._alarms.cancel(self.wake)
 
     # Dispatching.
 
@@ -258,7 +258,7 @@ class Dispatcher:
                 self._limiter.withdraw(seat.claim)
         if self._has_timers:
             if (due_ns := batcher.next_due_ns(now_ns, can_take)) is not None:
-                self._alarm.set_by(due_ns)
+                self._alarms.set_by(self.wake, due_ns)
             if self._model.progress.waiters:  # a sequence may have ended
                 self._model.progress.notify()
 
@@ -325,10 +325,10 @@ class Dispatcher:
                 self._end_reservation(seat)
         if self._reserved is not None:
             # The end of a stream does not wake the dispatcher.
-            self._alarm.set_by(now_ns + _CHECK_RESERVATION_NS)
+            self._alarms.set_by(self.wake, now_ns + _CHECK_RESERVATION_NS)
         for due_ns in waiting.next_deadline_ns(), quarantine.next_turn_ns:
             if waiting.size and due_ns and due_ns > now_ns:
-                self._alarm.set_by(due_ns)
+                self._alarms.set_by(self.wake, due_ns)
 
     def _review_reservation(self, seat: Seat, now_ns: int) -> None:
         suspect, took_ns = self._suspect, now_ns - self._reserved_ns

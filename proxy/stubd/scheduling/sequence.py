@@ -22,7 +22,7 @@ from stubd.inference.tensors import detached
 from stubd.scheduling.batcher import Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
 from stubd.scheduling.queue import timed_out
-from stubd.scheduling.sequence_inputs import Controls, initial_states
+from stubd.scheduling.sequence_inputs import ControlInputs, initial_states
 from stubd.scheduling.slots import SlotBatcher
 from stubd_shm.codes import Code
 
@@ -70,7 +70,7 @@ class SequenceBatcher(Batcher):
         self._config, self._name = config, config.name
         self._settings = settings = config.sequence_batching
         self._abandoned = abandoned
-        self._controls = Controls(config)
+        self._controls = ControlInputs(config)
         self._initial_states = initial_states(config, folder)
         self._declared_outputs = {output.name for output in config.output}
         self._idle_ns: int = settings.max_sequence_idle_microseconds * 1000

@@ -8,10 +8,8 @@ from stubd.base.errors import ServingError
 from stubd.base.schemas import Message, ModelConfig, config_pb
 from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START
 from stubd.inference.request import Request, Tensor
-from stubd.inference.signature import shape_text
-from stubd.inference.tensors import from_values, zeros
+from stubd.inference.tensors import from_file, from_values, zeros
 from stubd_shm.datatypes import BY_NUMBER
-from stubd_shm.strings import count_strings
 
 _Control = config_pb.ModelSequenceBatching.Control
 _FLAGS = SEQUENCE_START | SEQUENCE_END
@@ -23,7 +21,7 @@ _BITS = {
 }
 
 
-class Controls:
+class ControlInputs:
     def __init__(self, config: ModelConfig) -> None:
         self._model = config.name
         self._shape = (1, 1) if config.max_batch_size else (1,)
@@ -83,26 +81,6 @@ def initial_states(config: ModelConfig, folder: Path) -> dict[str, Tensor]:
         shape = (*batch, *(abs(size) for size in (initial or state).dims))
         tensor = zeros(state.input_name, BY_NUMBER[state.data_type].name, shape)
         if initial and initial.data_file:
-            tensor = _filled_from(folder / "initial_state" / initial.data_file, tensor)
+            tensor = from_file(*tensor[:3], folder / "initial_state" / initial.data_file)
         states[state.output_name] = tensor
     return states
-
-
-def _filled_from(path: Path, tensor: Tensor) -> Tensor:
-    name, datatype, shape, blank = tensor
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ServingError(f"cannot read {path}: {error.strerror}") from None
-    if datatype != "BYTES":
-        data = data[: len(blank)]  # as in Triton, the file may be longer
-    try:
-        size = count_strings(data) * 4 if datatype == "BYTES" else len(data)
-    except ValueError:
-        size = -1
-    if size != len(blank):
-        raise ServingError(
-            f"{path} ({len(data)} bytes) does not hold state '{name}', {datatype} of shape "
-            f"{shape_text(shape)}"
-        )
-    return name, datatype, shape, data

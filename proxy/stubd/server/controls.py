@@ -7,6 +7,7 @@ import reprlib
 from typing import Any
 
 from stubd.base.errors import ServingError, shutting_down
+from stubd.base.tasks import unless
 from stubd.base.version import __version__
 from stubd.config.as_json import to_dict
 from stubd.config.overrides import FILE_PREFIX, Override
@@ -112,13 +113,9 @@ class Controls:
                 "load parameter 'config' must be a string, and each file must be bytes"
             )
         # A server that is stopping waits for its requests, but has no use for another model.
-        loading = asyncio.ensure_future(self._repository.load(name, Override(config, files)))
-        stopping = asyncio.ensure_future(self.told_to_stop.wait())
-        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
-        stopping.cancel()
-        if loading.cancel() or loading.cancelled():
+        await unless(self.told_to_stop, self._repository.load(name, Override(config, files)))
+        if self.told_to_stop.is_set():
             raise shutting_down()
-        loading.result()
 
     async def unload_model(self, name: str, parameters: dict[str, Any]) -> None:
         dependents = parameters.get("unload_dependents", False)

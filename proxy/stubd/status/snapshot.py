@@ -24,10 +24,8 @@ def model_rows(repository: Repository) -> list[Row]:
 def _entry_rows(entry: Entry) -> Iterator[Row]:
     for model in entry.models.values():
         problem = model.problem()
-        stale = entry.error and f"the last load failed, so older code is serving: {entry.error}"
-        yield _model_row(
-            model, "unavailable" if problem else "ready", problem or stale or model.notice
-        )
+        reason = problem or entry.stale_notice or model.notice
+        yield _model_row(model, "unavailable" if problem else "ready", reason)
     for model in entry.arriving:
         yield _model_row(model, "loading", None)
     for model in entry.leaving:

@@ -17,6 +17,7 @@ from stubd.inference.model import Model
 from stubd.memory.segments import Segments
 from stubd.memory.tensor_memory import TensorMemory
 from stubd.metrics.custom import CustomMetrics
+from stubd.scheduling.alarm import Alarms
 from stubd.scheduling.limiter import RateLimiter
 from stubd.stubs.crashes import Crashes
 from stubd.stubs.deadlocks import Deadlocks
@@ -42,6 +43,7 @@ class Supervisor:
         self.forkers = Forkers()
         self.segments = Segments()
         self.polling = Polling(loop)
+        self.alarms = Alarms(loop)
         self.limiter = RateLimiter(settings.rate_limit_resource)
         self.custom_metrics = CustomMetrics()
         self.deadlocks = Deadlocks(loop)
@@ -50,6 +52,7 @@ class Supervisor:
 
     def close(self) -> None:
         self.forkers.close()
+        self.alarms.close()
         self.memory_guard.close()
         self.environments.close()
 

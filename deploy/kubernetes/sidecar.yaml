@@ -94,7 +94,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
         - name: shm
-          # Only written pages cost memory. A tensor may take half of what is free.
+          # Only written pages cost memory. An output of unknown size needs 4Gi free to come this way.
           emptyDir: {medium: Memory, sizeLimit: 5Gi}
         - name: scratch
           emptyDir: {}

@@ -14,7 +14,7 @@ from stubd.inference.model import Model
 from stubd.inference.request import Request, Response
 from stubd.inference.signature import Signature
 from stubd.upstream import codec
-from stubd.upstream.sharing.fixed_outputs import FixedOutputs
+from stubd.upstream.sharing.large_outputs import LargeOutputs
 from stubd.upstream.streams import StreamCall
 from stubd.upstream.unary import UnaryCall
 
@@ -56,7 +56,7 @@ class UpstreamModel(Model):
             tensor.ClearField("reshape")  # Triton applies it
         has_shapes = any(tensor.is_shape_tensor for tensor in config.input)
         self.signature = (_Unchecked if has_shapes else Signature)(as_sent)
-        self.fixed_outputs = FixedOutputs(config)
+        self.large_outputs = LargeOutputs(config)
         # Streams use no regions, and Triton's cache takes only tensors that are on the host.
         self.takes_device_inputs = self.upstream.settings.upstream_shm and not (
             self.decoupled or config.response_cache.enable

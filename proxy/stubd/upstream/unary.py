@@ -13,7 +13,7 @@ from stubd.protocols.grpc.rpc import Bytes
 from stubd.upstream import codec
 from stubd.upstream.channel import ClientCall
 from stubd.upstream.sharing.call_regions import CallRegions
-from stubd.upstream.sharing.fixed_outputs import LARGE_BYTES
+from stubd.upstream.sharing.large_outputs import LARGE_BYTES
 from stubd_shm.codes import Code
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class UnaryCall(ClientCall):
             size = sum([len(tensor[3]) for tensor in request.inputs])
             placed: dict[str, codec.Extras] = {}
             outputs = self._outputs
-            if may_share and (size >= LARGE_BYTES or model.fixed_outputs.row_bytes):
+            if may_share and (size >= LARGE_BYTES or model.large_outputs.row_bytes):
                 regions = self._regions = CallRegions(model, request)
                 placed, outputs = regions.place_inputs(), regions.place_outputs(outputs)
             if request.may_be_on_device:
@@ -77,7 +77,7 @@ class UnaryCall(ClientCall):
                 self._regions = None
                 return self.send(may_share=False)
             if regions.outputs and _OUTPUT_DOES_NOT_FIT in error.message:
-                self._model.fixed_outputs.distrust()
+                self._model.large_outputs.distrust()
                 message = (
                     f"{error.message}. An output of model '{self._model.name}' is larger than the "
                     "dims in its config allow. The model has run, and is not run again."
@@ -95,7 +95,7 @@ class UnaryCall(ClientCall):
                 tensor = regions.copy_out(name, datatype, shape)
             else:
                 tensor = name, datatype, shape, raw[index]
-            model.fixed_outputs.observe(name, len(tensor[3]), request.rows)
+            model.large_outputs.observe(name, len(tensor[3]), request.rows)
             outputs.append(tensor)
         if message.model_version != model.version_text or request.envelope.correlation_id:
             model.latest.note_version(request, message.model_version)

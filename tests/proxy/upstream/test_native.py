@@ -37,7 +37,7 @@ def triton(make_triton_for_module, tmp_path_factory):
 def stubd(serve_for_module, triton):
     stubd = serve_for_module(triton.repository, *sidecar.sharing_upstream(triton))
     large = repeated(1, 1 << 20)[0]
-    wait_until(lambda: stubd.infer("native", IN=large) and triton.regions(), "a region")
+    wait_until(lambda: stubd.infer("native", IN=large) and len(triton.regions()) >= 2, "regions")
     return stubd
 
 

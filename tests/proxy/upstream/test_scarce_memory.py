@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import requests
 from tritonclient.utils import InferenceServerException
 
 from tests.support import server as support
@@ -44,9 +45,14 @@ class Container(NamedTuple):
 
 
 @pytest.fixture
-def container(tritonserver, tmp_path, monkeypatch):
+def size():
+    return "64m"
+
+
+@pytest.fixture
+def container(tritonserver, tmp_path, monkeypatch, size):
     """The servers that a test starts from here on run inside it."""
-    script = "mount -t tmpfs -o size=64m tmpfs /dev/shm && echo mounted && exec cat"
+    script = f"mount -t tmpfs -o size={size} tmpfs /dev/shm && echo mounted && exec cat"
     command = ["env", "unshare", "--map-root-user", "--mount", "sh", "-c", script]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
@@ -157,3 +163,37 @@ def test_an_output_with_fixed_dims_comes_through_a_region(container, start):
     for _ in range(2):
         assert np.array_equal(stubd.infer("remote", IN=values)["OUT"], values)
     assert container.regions_with(values) == 2 and "too little room" not in stubd.log
+
+
+@pytest.mark.parametrize("size", ["5g"])
+@pytest.mark.parametrize("dims", [-1, COUNT])
+def test_with_room_for_any_size_an_output_may_grow_in_its_region(container, start, dims):
+    stubd, triton = start(native_model(dims=dims))
+    wait_for_regions(container, stubd, 2)
+    before = runs(triton)
+    assert is_right(stubd, TOO_MANY)
+    assert runs(triton) == before + 1
+
+
+@pytest.mark.parametrize("size", ["5g"])
+def test_the_room_promised_to_a_cancelled_request_is_kept_while_it_runs(
+    container, serve, make_triton
+):
+    triton = make_triton({"remote": sidecar.OBEDIENT}, program=container.tritonserver).start()
+    stubd = serve({}, *sidecar.sharing_upstream(triton))
+    wait_for_regions(container, stubd, 2)
+    client, small = stubd.client("grpc"), support.tensors("grpc", IN=np.float32([1]))
+    cancelled = client.async_infer("remote", small, lambda **_: None, parameters={"gate": "g"})
+    triton.wait_at_gate("g")
+    before = len(container.regions())
+    cancelled.cancel()
+    wait_until(lambda: len(container.regions()) < before, "its region to be deleted")
+    with ThreadPoolExecutor(1) as pool:
+        options = {"parameters": {"repeat": COUNT}}
+        following = pool.submit(stubd.infer, "remote", options=options, IN=np.float32([7]))
+        in_flight = 'stubd_requests_in_flight{model="remote",version="1"} 1'
+        metrics = stubd.url("/metrics", "metrics")
+        wait_until(lambda: in_flight in requests.get(metrics, timeout=60).text, "it to be sent")
+        triton.open_gate("g")
+        assert np.array_equal(following.result()["OUT"], sevens := np.full(COUNT, 7, np.float32))
+    assert container.regions() and not container.regions_with(sevens)

@@ -23,7 +23,6 @@ SMALL = np.float32([1, 2, 3])
 @pytest.fixture(scope="module")
 def triton(make_triton_for_module):
     models = sidecar.MODELS | {
-        "fixed": sidecar.OBEDIENT | {"config.pbtxt": CPU + signature(dims=LARGE.size)},
         "twice": model(version="2") | model(config=CPU + signature() + "version_policy { all {} }"),
     }
     return make_triton_for_module(models).start()
@@ -43,15 +42,15 @@ def stubd(serve_for_module, triton):
     return serve_for_module(models, *sidecar.sharing_upstream(triton), *flags)
 
 
-def echoes(stubd, values, name="obedient", **parameters):
-    answer = stubd.infer(name, options=with_parameters(**parameters), IN=values)["OUT"]
+def echoes(stubd, values, **parameters):
+    answer = stubd.infer("obedient", options=with_parameters(**parameters), IN=values)["OUT"]
     return np.array_equal(answer, np.tile(values, parameters.get("repeat", 1)))
 
 
 def warm_regions(stubd, triton):
     """Until both the input and the output of a large request have a region."""
-    wait_until(lambda: echoes(stubd, LARGE, "fixed") and len(triton.regions()) >= 2, "two regions")
-    assert echoes(stubd, LARGE, "fixed")
+    wait_until(lambda: echoes(stubd, LARGE) and len(triton.regions()) >= 2, "two regions")
+    assert echoes(stubd, LARGE)
 
 
 def region_starts(triton):
@@ -241,12 +240,12 @@ def test_large_tensors_go_both_ways_through_regions_that_are_reused(stubd, trito
     warm_regions(stubd, triton)
     regions = triton.regions()
     for offset in 10, 20, 30:
-        assert echoes(stubd, LARGE + offset, "fixed")
+        assert echoes(stubd, LARGE + offset)
     assert triton.regions() <= regions
     assert region_starts(triton).count([30, 31, 32]) == 2
 
 
-def test_an_output_with_variable_dims_may_be_any_size(stubd, triton):
+def test_an_output_in_a_region_may_be_any_size(stubd, triton):
     warm_regions(stubd, triton)
     assert echoes(stubd, LARGE, repeat=9)
     assert echoes(stubd, SMALL)
@@ -261,7 +260,7 @@ def test_regions_of_a_cancelled_request_are_not_reused_while_triton_has_them(stu
     warm_regions(stubd, triton)
     client, before = stubd.client("grpc"), triton.regions()
     running = client.async_infer(
-        "fixed", tensors("grpc", IN=LARGE - 1), lambda **_: None, parameters={"gate": "late"}
+        "obedient", tensors("grpc", IN=LARGE - 1), lambda **_: None, parameters={"gate": "late"}
     )
     triton.wait_at_gate("late")
     running.cancel()
@@ -270,7 +269,7 @@ def test_regions_of_a_cancelled_request_are_not_reused_while_triton_has_them(stu
     )
     # Triton writes the cancelled output only now, after another request has been sent.
     with ThreadPoolExecutor(1) as pool:
-        following = pool.submit(echoes, stubd, LARGE + 5, "fixed")
+        following = pool.submit(echoes, stubd, LARGE + 5)
         for name in gone:
             triton.post(f"/v2/systemsharedmemory/region/{name}/unregister")
         triton.open_gate("late")

@@ -14,7 +14,7 @@ from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.regions.cuda import CudaRegion
 from stubd.stubs.calls import BlsCall
 from stubd.upstream.codec import Extras, in_region
-from stubd.upstream.sharing.fixed_outputs import LARGE_BYTES
+from stubd.upstream.sharing.large_outputs import LARGE_BYTES
 from stubd.upstream.sharing.regions import Data, RegionPool, UpstreamRegion
 from stubd_shm.datatypes import BY_NAME
 
@@ -45,14 +45,22 @@ class CallRegions:
         return placed
 
     def place_outputs(self, wanted: dict[str, Extras]) -> dict[str, Extras]:
-        """Returns the outputs to ask for, with a region for each large one of a fixed size."""
+        """Returns the outputs to ask for, with a region for each large one that can have one."""
         outputs = dict(wanted or dict.fromkeys(self._model.signature.outputs, ()))
-        for name, row_bytes in self._model.fixed_outputs.row_bytes.items():
-            size = row_bytes * self._request.rows
-            is_plain = name in outputs and not outputs[name]  # wanted, and not as a classification
-            if is_plain and (region := self._borrow(size, self._device_for(name))):
-                self.outputs[name] = region
-                outputs[name] = in_region(region.name, size)
+        for name, row_bytes in self._model.large_outputs.row_bytes.items():
+            if name not in outputs or outputs[name]:
+                continue  # not wanted, or wanted as a classification
+            size, device, host = row_bytes * self._request.rows, None, self._pools.host
+            if size:  # a GPU's memory is not sparse, so it has no room for any size
+                device = self._device_for(name)
+            region: UpstreamRegion | None
+            if device is None and (region := host.take_whole()):
+                self._held.append((host, region))
+                size = region.size
+            elif not (region := self._borrow(size, device)):
+                continue
+            self.outputs[name] = region
+            outputs[name] = in_region(region.name, size)
         return outputs if self.outputs else wanted
 
     def copy_out(self, name: str, datatype: str, shape: tuple[int, ...]) -> Tensor:

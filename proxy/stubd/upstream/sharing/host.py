@@ -1,7 +1,8 @@
 """Regions of system shared memory: sparse segments of 2 GiB.
 
 A write to a page that /dev/shm has no room for is a SIGBUS, here or in Triton. So a tensor's pages
-are allocated before the region is lent.
+are allocated before the region is lent. For an output of unknown size, room for the whole region is
+set aside instead.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ class HostRegion(UpstreamRegion):
         mapping = mmap.mmap(self.descriptor, self.size)
         mapping.madvise(mmap.MADV_DONTDUMP)
         self.memory = memoryview(mapping)
+        self.is_promised = False  # whether Triton may write to all of it
         self.backed = 0  # bytes at the start of the region that have pages
 
     def registration_fields(self) -> dict[str, Any]:
@@ -46,18 +48,6 @@ class HostRegion(UpstreamRegion):
             cast(mmap.mmap, self.memory.obj).madvise(mmap.MADV_REMOVE)
         self.backed = 0
 
-    def allocate(self, size: int) -> None:
-        """Gives the first `size` bytes their pages. Raises OSError if /dev/shm is too full."""
-        if size <= self.backed:
-            return
-        free = os.fstatvfs(self.descriptor)
-        # As much again is left to others, such as Triton's own Python backend.
-        needed = 2 * (size - self.backed)
-        if free.f_bavail * free.f_frsize < needed:
-            raise OSError(f"one needs {needed / (1 << 20):.1f} MiB free")
-        os.posix_fallocate(self.descriptor, 0, size)
-        self.backed = size
-
 
 class HostRegionPool(RegionPool[HostRegion]):
     extension = "SystemSharedMemory"
@@ -70,12 +60,34 @@ class HostRegionPool(RegionPool[HostRegion]):
         if not self._idle:
             self._add(lambda: HostRegion(self._segments, _REGION_BYTES))
             return None
+        region = self._idle[-1]
         try:
-            self._idle[-1].allocate(size)
+            if size > region.backed:
+                if not self._has_room(missing := size - region.backed):
+                    raise OSError(f"one needs {2 * missing / (1 << 20):.1f} MiB free")
+                os.posix_fallocate(region.descriptor, 0, size)
+                region.backed = size
         except OSError as error:
             self._warn_once(f"{SEGMENT_FOLDER} has too little room for some of them: {error}")
             return None
         return self._idle.pop()
+
+    def take_whole(self) -> HostRegion | None:
+        """Returns a region that Triton may fill to its end, if there is room for that."""
+        if region := self.take(0) if self._has_room(_REGION_BYTES) else None:
+            region.is_promised = True
+        return region
+
+    def release(self, region: HostRegion, *, reusable: bool) -> None:
+        if reusable:  # otherwise Triton may still write to it, for a request that was cancelled
+            region.is_promised = False
+        super().release(region, reusable=reusable)
+
+    def _has_room(self, size: int) -> bool:
+        """As much again is left to others, such as Triton's own Python backend."""
+        promised = sum([each.is_promised for each in (*self._registered, *self._retired)])
+        free = os.statvfs(SEGMENT_FOLDER)
+        return free.f_bavail * free.f_frsize - promised * _REGION_BYTES >= 2 * size
 
     def _on_long_idle(self, region: HostRegion) -> None:
         region.give_back_pages()

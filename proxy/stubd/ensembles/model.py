@@ -68,6 +68,7 @@ class Ensemble(Model):
             plan()
         except ServingError as error:
             self._mismatch = f"in ensemble '{self.name}', {error.message}"
+            self._note_revisions([])  # or the cache would go on answering
             raise ServingError(self._mismatch, field=error.field) from None
         self._plan, self._mismatch = plan, None
         self.labels = {
@@ -79,7 +80,9 @@ class Ensemble(Model):
         self.decoupled = self.config.model_transaction_policy.decoupled = bool(streaming)
         self.step_inputs = [model.signature.inputs for model in models.values()]
         self.may_be_cached = all(model.may_be_cached for model in models.values())
-        revisions = [model.revision for model in models.values()]
+        self._note_revisions([model.revision for model in models.values()])
+
+    def _note_revisions(self, revisions: list[int]) -> None:
         if revisions != self._revisions:  # the model of some step, however deep, was replaced
             self._revisions = revisions
             self.revise()

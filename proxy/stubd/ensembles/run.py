@@ -55,12 +55,23 @@ class _StepRequest(Request):
 class Run:
     """One request to an ensemble."""
 
-    __slots__ = ("_charged", "_ensemble", "_own_bytes", "_plan", "_steps", "flow", "gpu", "request")
+    __slots__ = (
+        "_charged",
+        "_ensemble",
+        "_own_bytes",
+        "_plan",
+        "_steps",
+        "_work",
+        "flow",
+        "gpu",
+        "request",
+    )
 
     def __init__(self, ensemble: Ensemble, request: Request, plan: Plan) -> None:
         self._ensemble = ensemble
         self._plan = plan
         self._steps: dict[_StepRequest, None] = {}
+        self._work: list[Work] | None = None  # while its steps are being sent
         self.request = request
         self.gpu = ensemble.memory.gpu
         self.flow = Flow(plan, self._copy)
@@ -89,6 +100,8 @@ class Run:
         try:
             outputs = response.outputs
             work = self.flow.receive(step.frame, step.step, outputs, response.final)
+            if self.request.ended:  # a tensor could not be copied for its next step
+                return
             for tensor in outputs or ():
                 if len(tensor[3]) > REQUEST_OVERHEAD_BYTES or self._charged or step.step.streams:
                     self._charge(work, may_refuse=not step.step.streams and not step.step.scope)
@@ -131,9 +144,14 @@ class Run:
         return any(step.holder and step.holder.is_stuck(step, stuck) for step in self._steps)
 
     def _go_on(self, work: list[Work]) -> None:
-        for frame, step, inputs in work:
+        if self._work is not None:  # a step was answered as it was sent, perhaps by a cache
+            self._work += work
+            return
+        self._work = work
+        for frame, step, inputs in work:  # which may grow
             if not self.request.ended:
                 self._launch(_StepRequest(self, frame, step), inputs)
+        self._work = None
         if self.request.ended or not self.flow.may_respond:
             return
         responses = self.flow.take_responses()

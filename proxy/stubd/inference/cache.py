@@ -31,10 +31,10 @@ class ResponseCache:
         return partial(self._look_up, model)
 
     def _look_up(self, model: Model, request: Request) -> None:
-        if request.envelope.correlation_id:
+        if request.envelope.correlation_id or request.envelope.flags:
             return  # its answer depends on the requests before it
-        if not model.may_be_cached:
-            return  # an ensemble learns this only when its steps are linked
+        if model.decoupled or not model.may_be_cached:
+            return  # an ensemble learns these anew whenever its steps are linked
         key = _key(b"%d" % model.info.revision, request)
         found = self.entries.get(key)
         took_ns = monotonic_ns() - request.received_ns

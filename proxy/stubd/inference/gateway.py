@@ -1,7 +1,9 @@
 """The one way into a model, for HTTP, gRPC, `stubd.Server`, BLS calls and ensemble steps.
 
-Models are named by text and described by values, and no model object passes through. So a gateway
-may stand for models that run in another process. server/gateway.py has the one for this process.
+Models are named by text and described by values that can be pickled, and no method takes or returns
+a model. So a gateway may stand for models that run in another process. server/gateway.py has the
+one for this process, which notes on a request where it is: callers must not read `served_by` or
+`holder`.
 """
 
 from __future__ import annotations

@@ -85,8 +85,8 @@ class Model(ABC):
 
     def owner_of_sequence(self, request: Request) -> Model:
         """This model, or the earlier load in which the request's sequence began."""
-        if request.envelope.flags & SEQUENCE_START:  # from here on the id means a new sequence
-            self.inherited_sequences.pop(request.envelope.correlation_id, None)
+        if request.envelope.flags & SEQUENCE_START:
+            return self
         return self.inherited_sequences.get(request.envelope.correlation_id, self)
 
     def infer(self, request: Request) -> None:
@@ -101,6 +101,9 @@ class Model(ABC):
                 self.statistics.rows -= request.rows  # a success, but no inference
                 return
         self._run(request)
+        if self.inherited_sequences and request.envelope.flags & SEQUENCE_START:
+            # The request was not refused, so from here on its id means a new sequence.
+            self.inherited_sequences.pop(request.envelope.correlation_id, None)
 
     def conclude(self, request: Request, response: Response) -> None:
         self.in_flight -= 1

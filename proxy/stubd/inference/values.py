@@ -7,7 +7,8 @@
 | FP*, BF16     | integers and floats  | bools; a finite number that would round to infinity      |
 | BYTES         | bytes; str, as UTF-8 | numbers; half a surrogate pair                           |
 
-A float is rounded to the nearest value of its datatype, ties to even. Nothing else is changed.
+A float is rounded to the nearest value of its datatype, ties to even. An integer for a float
+datatype is first rounded to FP64. Nothing else is changed.
 """
 
 from __future__ import annotations
@@ -161,12 +162,16 @@ def _takes(datatype: str, value_type: type) -> bool:
 
 
 def _packed(datatype: str, numbers: list[Any]) -> bytes:
-    packed = struct_for(datatype, len(numbers)).pack(*numbers)
-    return _rounded_to_bf16(packed) if datatype == "BF16" else packed
+    if datatype == "BF16":
+        return _rounded_to_bf16(np.frombuffer(_packed("FP64", numbers)))
+    return struct_for(datatype, len(numbers)).pack(*numbers)
 
 
-def _rounded_to_bf16(floats: bytes) -> bytes:
-    numbers, bits = np.frombuffer(floats, np.float32), np.frombuffer(floats, np.uint32)
+def _rounded_to_bf16(numbers: Array) -> bytes:
+    with np.errstate(all="ignore"):
+        floats = numbers.astype(np.float32)
+    # FP32 is rounded toward zero and then to odd, so that it makes no tie where there was none.
+    bits = floats.view(np.uint32) - (abs(floats) > abs(numbers)) | (floats != numbers)
     to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     rounded: bytes = np.where(np.isnan(numbers), _BF16_NAN, to_nearest_even).astype("u2").tobytes()
     if (np.isinf(as_numbers("BF16", rounded)) != np.isinf(numbers)).any():

@@ -54,6 +54,7 @@ class InstancePool:
         self._model = model
         self._loop = asyncio.get_running_loop()
         self._arriving: list[Instance] = []  # they join `instances` once all of them are ready
+        self._leaving: set[Instance] = set()  # and these are removed then
         self._retirements = Retirements(model, self.dispatcher)
         self._reconcile_soon = once_a_turn(self._loop, self._reconcile)
         self._timer: asyncio.TimerHandle | None = None
@@ -66,16 +67,17 @@ class InstancePool:
         """Adds and removes instances. If a new one cannot start, nothing changes."""
         leaving, places = changes(self.instances, plan)
         self._arriving = arriving = [Instance(*place) for place in places]
+        self._leaving = gone = set(leaving)
         try:
             for instance in arriving:
                 if instance.serves:
                     instance.reservation = self.dispatcher.reserve(instance.placement)
             await self._order(arriving, imported=imported)
         except BaseException:
-            self._arriving = []
+            self._arriving, self._leaving = [], set()
             await self._remove(arriving)
             raise
-        self._arriving, gone = [], set(leaving)
+        self._arriving, self._leaving = [], set()
         self.instances = [each for each in self.instances if each not in gone] + arriving
         self._reconcile()
         await self._remove(leaving)
@@ -123,8 +125,7 @@ class InstancePool:
             self._cancel_start(instance)
             self.dispatcher.cancel_reservation(instance.reservation)
             if instance.order is not None and not instance.order.outcome.done():
-                error = ServingError(f"model '{self._model.name}' was unloaded", Code.UNAVAILABLE)
-                instance.order.outcome.set_exception(error)
+                instance.order.outcome.set_exception(self._gone())
 
     # What there is.
 
@@ -143,6 +144,10 @@ class InstancePool:
         if any(each.serves and each.state is not State.FAILED for each in self.instances):
             return None
         message = f"model '{self._model.name}' is unavailable: {self.problem()}"
+        return ServingError(message, Code.UNAVAILABLE)
+
+    def _gone(self) -> ServingError:
+        message = f"model '{self._model.name}' was unloaded or reloaded meanwhile"
         return ServingError(message, Code.UNAVAILABLE)
 
     def _expects_stub(self) -> bool:
@@ -189,8 +194,9 @@ class InstancePool:
 
     def _promote_spares(self, now: float) -> None:
         """A ready spare takes over from an instance that cannot serve, which becomes the spare."""
-        spares = [each for each in self.instances if each.is_spare and each.state is State.READY]
-        for instance in self.instances if spares else ():
+        staying = [each for each in self.instances if each not in self._leaving]
+        spares = [each for each in staying if each.is_spare and each.state is State.READY]
+        for instance in staying if spares else ():
             if spares and instance.serves and (instance.stub is None or instance.worn_out):
                 place = traits(instance.placement)
                 spares.remove(spare := min(spares, key=lambda s: traits(s.placement) != place))
@@ -210,6 +216,8 @@ class InstancePool:
         keep_starts: bool = False,
     ) -> None:
         """Waits until each instance has a new stub, and raises as soon as one cannot start."""
+        if self._is_closed:
+            raise self._gone()
         outcomes = []
         for instance in instances:
             if not keep_starts:

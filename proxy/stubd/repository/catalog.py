@@ -33,7 +33,7 @@ class Catalog:
         self._factory = ModelFactory(supervisor, add_layers, self.publish)
         self._settings = supervisor.settings
         self._entries: dict[str, list[Entry]] = {}  # by name; several only with namespacing
-        # What `find` gives, by name and version, where that is the same in every namespace.
+        # What `find` gives, by name and version. It stays empty where there are namespaces.
         self.serving: dict[tuple[str, str], Model] = {}
         self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name, during the start
         self._loads: dict[asyncio.Task[None], Entry] = {}
@@ -50,8 +50,7 @@ class Catalog:
         """The loaded model that a request names. One in the caller's `namespace` comes first."""
         if version and not (version.isascii() and version.isdecimal() and len(version) < 20):
             raise ServingError(f"invalid model version specified: {version!r} is not a number")
-        entries = [entry for entry in self._entries.get(name, ()) if entry.models]
-        entries = [entry for entry in entries if entry.namespace == namespace] or entries
+        entries = [entry for entry in self._nearest_entries(name, namespace) if entry.models]
         if not entries and name in self._first_loads:
             raise StillLoading(self._first_loads[name])
         if not entries:
@@ -106,10 +105,9 @@ class Catalog:
     def publish(self) -> None:
         """Makes a change of the loaded models visible, to clients and to ensembles."""
         self.serving = {}
-        for name, entries in self._entries.items():
-            if len(loaded := [entry for entry in entries if entry.models]) == 1:
-                for model in loaded[0].models.values():  # lowest version first
-                    self.serving[name, ""] = self.serving[name, model.version_text] = model
+        for entry in () if self._settings.model_namespacing else self.entries:
+            for model in entry.models.values():  # lowest version first
+                self.serving[entry.name, ""] = self.serving[entry.name, model.version_text] = model
         ensembles = [model for model in self.models() if isinstance(model, Ensemble)]
         for _ in ensembles:  # a change takes a round to pass each level of nesting
             before = [ensemble.info.revision for ensemble in ensembles]
@@ -137,6 +135,11 @@ class Catalog:
         self._entries = {name: entries for name, entries in self._entries.items() if entries}
         for (name, namespace), folder in found.items():
             self._entries.setdefault(name, []).append(Entry(self._factory, name, namespace, folder))
+
+    def _nearest_entries(self, name: str, namespace: str) -> list[Entry]:
+        """The model of this name in `namespace`, even if it is not loaded, or else all others."""
+        entries = [each for each in self._entries.get(name, ()) if each.folder or each.models]
+        return [each for each in entries if each.namespace == namespace] or entries
 
     def _list_models(self, repository: Path) -> dict[str, Path]:
         return list_models(repository)

@@ -237,15 +237,12 @@ class Repository(Catalog):
 
     def _steps_of(self, ensemble: Ensemble) -> Iterator[Entry]:
         for step in ensemble.steps:
-            entries = [
-                each for each in self._entries.get(step.model, ()) if each.folder or each.models
-            ]
-            if not entries:
+            if not (entries := self._nearest_entries(step.model, ensemble.namespace)):
                 advice = self._nearest(step.model)
                 raise ServingError(
                     f"ensemble '{ensemble.name}', {step}: there is no such model.{advice}"
                 )
-            yield from [each for each in entries if each.namespace == ensemble.namespace] or entries
+            yield from entries
 
     async def _unload(self, entry: Entry, with_steps: bool) -> None:
         leaving, steps = list(entry.models.values()), entry.steps

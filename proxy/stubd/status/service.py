@@ -125,13 +125,13 @@ class StatusService:
             raise ServingError(f"model '{name}' {reason}")
         if name in self._restarts:
             raise ServingError(f"model '{name}' is being restarted already")
-        task = self._restarts[name] = spawn(_roll(name, models))
+        task = self._restarts[name] = spawn(_roll(name, models, repository))
         task.add_done_callback(lambda _: self._restarts.pop(name))
         await asyncio.wait([task])
         return "the server is shutting down" if task.cancelled() else task.result()
 
 
-async def _roll(name: str, models: list[Model]) -> str | None:
+async def _roll(name: str, models: list[Model], repository: Repository) -> str | None:
     """Restarts each version in turn. Returns what went wrong, in words for the command."""
     log.info(f"restarting '{name}', as `stubd restart` asks")
     ended: list[int | str] = []
@@ -143,7 +143,8 @@ async def _roll(name: str, models: list[Model]) -> str | None:
         except ServingError as error:
             kept = before & _pids_of(model)
             outcome = "keeps its old stubs, as" if kept else "is short of an instance, as"
-            faults.append(f"'{name}' {outcome} a new one did not start: {error.message}")
+            fault = f"'{name}' {outcome} a new one did not start: {error.message}"
+            faults.append(fault if model in repository.models() else error.message)
             break
     if ended:
         ids = ", ".join(map(repr, ended[:_MOST_IDS])) + (", ..." if len(ended) > _MOST_IDS else "")

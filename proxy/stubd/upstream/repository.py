@@ -125,8 +125,7 @@ class JoinedRepository(Repository):
 
     def _steps_of(self, ensemble: Ensemble) -> Iterator[Entry]:
         for step in ensemble.steps:
-            entries = self._entries.get(step.model, [])
-            yield from [each for each in entries if each.namespace == ensemble.namespace] or entries
+            yield from self._nearest_entries(step.model, ensemble.namespace)
 
     def _link(self, ensemble: Ensemble) -> None:
         """An ensemble loads without Triton's steps, and is ready whenever they are."""

@@ -1,14 +1,16 @@
+from itertools import pairwise
+
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.models import model, signature, write_models
-from tests.support.scheduling import adding, control, ensemble, index, send
+from tests.support.scheduling import Stream, adding, control, ensemble, index, send
 
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     """Each test brings models of its own."""
-    return serve_for_module({}, "--model-control-mode=explicit", "--cache-config=local,size=99999")
+    return serve_for_module({}, "--model-control-mode=explicit", "--cache-config=local,size=999999")
 
 
 def install(server, **models):
@@ -80,3 +82,48 @@ def test_a_step_that_no_longer_fits_is_named_in_the_index(server):
     (row,) = index(server, "user")
     assert row["state"] == "UNAVAILABLE"
     assert "FP32 as output 'OUT' of step 0 (model 'typed')" in row["reason"]
+
+
+CACHE = "response_cache { enable: true }"
+COUNTS_TO_THREE = """
+class TritonPythonModel:
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        for number in 1, 2, 3:
+            sender.send(answer(OUT=[number]), flags=int(number == 3))
+"""
+
+
+def test_a_cached_ensemble_whose_step_turns_decoupled_gives_whole_streams(server):
+    install(server, turns=adding(1), around=ensemble("turns IN OUT", more=CACHE))
+    streams = signature("INT64") + "model_transaction_policy { decoupled: true }"
+    install(server, turns=model(COUNTS_TO_THREE, streams))
+    stream = Stream(server)
+    for _ in range(2):
+        stream.send("around", IN=[0])
+        assert stream.values(3) == [[1], [2], [3]]
+
+
+def test_a_cached_ensemble_gives_no_answer_while_its_step_is_unloaded(server):
+    install(server, goes=adding(1), stays=ensemble("goes IN OUT", more=CACHE))
+    assert server.infer("stays", IN=[0])["OUT"] == 1
+    control(server, "unload", "goes")
+    with pytest.raises(InferenceServerException, match="not loaded"):
+        server.infer("stays", IN=[0])
+
+
+def test_a_cached_ensemble_gives_no_request_the_sequence_flags_of_another(server):
+    install(server, plain=adding(1), flagged=ensemble("plain IN OUT", more=CACHE))
+    inputs = [{"name": "IN", "datatype": "INT64", "shape": [1], "data": [0]}]
+    for starts in True, False:
+        body = {"inputs": inputs, "parameters": {"sequence_start": starts}}
+        reply = server.post("/v2/models/flagged/infer", body).json()
+        assert reply["parameters"]["sequence_start"] is starts
+
+
+def test_a_long_chain_of_steps_is_answered_from_the_cache(server):
+    names = ["IN", *(f"t{number}" for number in range(149)), "OUT"]
+    steps = [f"link {source} {target}" for source, target in pairwise(names)]
+    install(server, link=adding(1, CACHE), chain=ensemble(*steps))
+    assert [server.infer("chain", IN=[0])["OUT"] for _ in range(2)] == [150, 150]
+    assert len(server.marks("ran-link")) == 150

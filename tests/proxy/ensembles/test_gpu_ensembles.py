@@ -144,3 +144,11 @@ def test_implicit_state_may_be_returned_from_the_gpu(server):
     totals = [server.infer("sum", options=each, IN=np.float32([2]))["OUT"][0] for each in options]
     assert totals == [2, 4, 6]
     server.infer("sum", options={"sequence_id": 1, "sequence_end": True}, IN=np.float32([0]))
+
+
+def test_a_copy_that_finds_the_pool_full_leaves_no_bytes_counted_as_in_flight(serve_gpu):
+    limits = f"--cuda-memory-pool-byte-size=0:{8 * MIB}", f"--max-bytes-in-flight={32 * MIB}"
+    server = serve_gpu({name: MODELS[name] for name in ("fan", "to_gpu", "add_one")}, *limits)
+    for _ in range(8):
+        with pytest.raises(InferenceServerException, match="the pool of GPU 0 has no room"):
+            server.infer("fan", IN=np.tile(ONES, 5))

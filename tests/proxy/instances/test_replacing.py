@@ -78,6 +78,51 @@ def test_a_sequence_that_was_started_again_never_falls_back_to_the_abandoned_one
         step(server, 1)
 
 
+def test_a_refused_start_leaves_a_sequence_from_before_a_reload_alone(serve):
+    server = serve({"m": sums()}, *EXPLICIT)
+    step(server, 1000, sequence_start=True)
+    assert control(server, "load", "m").ok
+    with pytest.raises(InferenceServerException, match="unexpected shape"):
+        step(server, [1], sequence_start=True)
+    assert step(server, 1, sequence_end=True)[0] == 1001
+
+
+SLOW_TO_END = """
+class TritonPythonModel:
+    def finalize(self):
+        hold("finalize")
+"""
+
+
+@pytest.mark.parametrize("action", ["load", "unload"])
+def test_a_restart_ends_if_its_model_is_reloaded_or_unloaded_meanwhile(serve, action):
+    server = serve({"m": model(SLOW_TO_END, TWO)}, *EXPLICIT)
+    restart = in_background(stubd, server, "restart", "m")
+    server.wait_at_gate("finalize")
+    assert control(server, action, "m").ok
+    server.wait_at_gate("finalize", 3)
+    server.open_gate("finalize")
+    result = restart.result(30)
+    assert result.returncode == 1 and "was unloaded or reloaded meanwhile" in result.stderr
+    assert "keeps its old stubs" not in result.stderr
+
+
+def test_a_crash_during_a_rescale_promotes_no_spare_that_is_about_to_go(serve):
+    one = "instance_group { count: 1 kind: KIND_CPU }"
+    server = serve({"m": faulty(one, SPARE_INSTANCES=1)}, *EXPLICIT)
+    config = server.get("/v2/models/m/config").json()
+    # The spare is like the first group, so the old one has to go.
+    config["instance_group"].insert(0, {"kind": "KIND_CPU", "count": 1, "host_policy": "other"})
+    serving = ask(server, "m")
+    at_start(server, "m", "hold:start")
+    rescale = in_background(control, server, "load", "m", config=json.dumps(config))
+    server.wait_at_gate("start", 2)
+    kill(serving)
+    server.open_gate("start")
+    assert rescale.result(30).ok
+    wait_until(lambda: len({ask(server, "m") for _ in range(4)}) == 2, "two stubs to serve", 20)
+
+
 @pytest.mark.parametrize("named", ["", "1"])
 def test_a_sequence_finishes_on_its_version_when_reloads_add_higher_ones(serve, named):
     server = serve({"m": sums()}, *EXPLICIT)

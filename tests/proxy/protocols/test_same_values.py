@@ -131,6 +131,13 @@ def test_values_give_one_tensor_or_a_refusal_everywhere(server, embedded, dataty
             assert repr(typed) == expected, odd
 
 
+def test_a_number_is_rounded_to_bf16_once(embedded):
+    """Each is so near a tie that FP32 would make it one."""
+    near_ties = [1.00390626, -1.00390626, 1.01171874, 2**24 + 2**16 + 1]
+    nearest = [1.0078125, -1.0078125, 1.0078125, 2**24 + 2**17]
+    assert embedded.infer("BF16", {"IN": near_ties})["IN"].tolist() == nearest
+
+
 def test_a_number_that_bf16_would_round_to_infinity_is_refused(embedded):
     with pytest.raises(stubd.ServingError, match=r"3\.4e\+38, which is out of range for BF16"):
         embedded.infer("BF16", {"IN": [1, 3.4e38]})

@@ -111,3 +111,21 @@ def test_with_namespacing_an_ensemble_uses_the_model_of_its_own_repository(serve
     assert [server.infer(name, IN=[0])["OUT"] for name in ("first", "second")] == [1, 2]
     with pytest.raises(InferenceServerException, match="2 identifiers of model 'm'"):
         server.infer("m", IN=[0])
+
+
+CALLS_M = """
+class TritonPythonModel:
+    def execute(self, requests):
+        call = pb_utils.InferenceRequest(
+            model_name="m", inputs=requests[0].inputs(), requested_output_names=["OUT"]
+        )
+        return [call.exec()]
+"""
+
+
+def test_with_namespacing_a_call_never_falls_back_to_another_repositorys_model(serve, twin):
+    models = {"m": model("raise ValueError", signature("INT64")), "caller": model(CALLS_M)}
+    server = serve(models, twin[1], "--model-namespacing=true", "--exit-on-error=false")
+    assert server.infer("second", IN=[0])["OUT"] == 2
+    with pytest.raises(InferenceServerException, match="it failed to load"):
+        server.infer("caller", IN=[0])

@@ -49,6 +49,9 @@ class TritonPythonModel:
 """
 ON_THREADS = """
 def work(request):
+    # The first crash must find both requests open, however late the second one arrives.
+    while not (SCRATCH / "company").exists() and (given(request)[0, 0] > 0 or len(OPEN) < 2):
+        time.sleep(0.005)
     time.sleep(0.2)
     check(request)
     OPEN.pop()

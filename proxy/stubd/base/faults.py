@@ -7,7 +7,8 @@ from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd_shm.codes import Code
 
-_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
+_SHORTAGES = dict.fromkeys([errno.EMFILE, errno.ENFILE], "file descriptors")
+_SHORTAGES |= {errno.ENOMEM: "memory", errno.ENOSPC: "space"}
 
 
 def as_serving_error(error: Exception) -> ServingError:
@@ -17,7 +18,7 @@ def as_serving_error(error: Exception) -> ServingError:
     if isinstance(error, MemoryError):
         return ServingError("the server is out of memory", Code.OVERLOADED)
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
-        reason = os.strerror(error.errno)
-        return ServingError(f"the server is short of resources: {reason}", Code.OVERLOADED)
+        lacking, reason = _SHORTAGES[error.errno], os.strerror(error.errno)
+        return ServingError(f"the server is short of {lacking}: {reason}", Code.OVERLOADED)
     log.error("internal error while handling a request", exc_info=error)
     return ServingError("internal error; the server's log has the details", Code.INTERNAL)

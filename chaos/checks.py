@@ -25,7 +25,7 @@ UNKILLED = "stubs that died without a kill"
 _KILLED = re.compile(r"model '(\w+)' failed: the stub .* killed by SIGKILL.*\(crash (\w+)\)")
 _STATE_LOST = re.compile(r"its state was lost: the stub .* killed by SIGKILL")
 _SHORTAGE = re.compile(
-    r"out of memory|the server is short of|Too many open files|Cannot allocate memory|near its limit of"
+    r"out of memory|is short of|Too many open files|Cannot allocate memory|near its limit of"
     r"|maximum number of files"
 )
 _DEATH = re.compile(r"the stub \(pid (\d+)\) .*; see `stubd crashes")

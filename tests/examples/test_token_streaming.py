@@ -60,6 +60,7 @@ def test_the_client_prints_the_continuation(server, greedy):
 
 def test_ctrl_c_in_the_client_stops_the_generation(server):
     command = client_command(server, "1 2 3", "--max-tokens=1000")
+    command = ["env", "--default-signal=INT", *command]  # a background job inherits SIG_IGN
     with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
         assert client.stdout.read(7) == b"1 2 3 4"
         client.send_signal(signal.SIGINT)

@@ -25,14 +25,14 @@ def timers(server):
     return count
 
 
-def test_a_spare_that_steps_in_during_an_unload_leaves_no_timer(serve):
+def test_a_spare_that_steps_in_during_an_unload_leaves_no_timer_of_its_own(serve):
     flags = "--model-control-mode=explicit", "--load-model=*"
     server = serve({"slow": model(SLOW_TO_END, parameter("SPARE_INSTANCES", 1))}, *flags)
-    assert timers(server) == 1
+    assert timers(server) == 1  # the server's
     server.post("/v2/repository/models/slow/unload")
     wait_until(lambda: len(server.marks("at-end")) == 2, "both stubs to be in finalize")
     os.kill(int(min(server.marks("pids")).split()[1]), signal.SIGKILL)
     wait_until(lambda: "SIGKILL" in server.log, "the crash to be noticed")
     server.open_gate("end")
     wait_until(lambda: "stopped 'slow'" in server.log, "the unload to end")
-    assert timers(server) == 0
+    assert timers(server) == 1

@@ -52,11 +52,6 @@ class Flow:
     def is_over(self) -> bool:
         return not self._running
 
-    @property
-    def may_respond(self) -> bool:
-        """Whether a response can be due. Only a streaming step gives one before the end."""
-        return not self._running or bool(self.buffered)
-
     def held_bytes(self) -> int:
         """The bytes of tensors that wait for a step, and of unfinished streamed responses."""
         waiting = sum(len(tensor[3]) for tensor in self._root.values.values() if tensor)

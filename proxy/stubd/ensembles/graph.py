@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from stubd.base.errors import FieldPath, ServingError
 from stubd.base.schemas import ModelConfig
+from stubd.inference.envelope import PLAIN, Envelope
 
 Scope = tuple[int, ...]
 
@@ -26,6 +27,7 @@ class Step:
     outputs: dict[str, str]
     scope: Scope = ()
     streams: bool = False
+    envelope: Envelope = PLAIN  # in a plan, it asks for the outputs
 
     @property
     def field(self) -> FieldPath:
@@ -89,7 +91,8 @@ class Graph:
             if used or everything:
                 needed.update(step.inputs.values())
                 fields = step.index, step.model, step.version, step.inputs, used or step.outputs
-                steps.insert(0, Step(*fields, step.scope, step.streams))
+                envelope = Envelope((*fields[-1],))
+                steps.insert(0, Step(*fields, step.scope, step.streams, envelope))
         scopes = {self._scopes[name] for name in outputs} or {()}
         responses = {
             scope: [name for name in outputs if _encloses(self._scopes[name], scope)]

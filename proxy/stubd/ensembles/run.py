@@ -12,7 +12,7 @@ from stubd.base.faults import as_serving_error
 from stubd.ensembles.flow import Flow, Frame, Work
 from stubd.ensembles.graph import Plan, Step
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
-from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START
+from stubd.inference.envelope import SEQUENCE_END, SEQUENCE_START, Envelope
 from stubd.inference.request import Request, Response, Tensor
 from stubd.inference.signature import TensorSpec
 from stubd.memory.device_data import DeviceData
@@ -30,7 +30,9 @@ class _StepRequest(Request):
         Request.__init__(self)
         whole = run.request
         self.id, self.from_model, self.trace = whole.id, whole.from_model, whole.trace
-        self.envelope = whole.envelope.for_step((*step.outputs,))
+        self.envelope = step.envelope
+        if run.inherited:
+            self.envelope = Envelope(step.envelope.outputs, *run.inherited)
         self.device_outputs = True
         if run.gpu.pools:
             self.may_be_on_device = True
@@ -64,6 +66,7 @@ class Run:
         "_work",
         "flow",
         "gpu",
+        "inherited",
         "request",
     )
 
@@ -73,6 +76,7 @@ class Run:
         self._steps: dict[_StepRequest, None] = {}
         self._work: list[Work] | None = None  # while its steps are being sent
         self.request = request
+        self.inherited = request.envelope.for_steps()
         self.gpu = ensemble.memory.gpu
         self.flow = Flow(plan, self._copy)
         request.holder = self
@@ -152,8 +156,8 @@ class Run:
             if not self.request.ended:
                 self._launch(_StepRequest(self, frame, step), inputs)
         self._work = None
-        if self.request.ended or not self.flow.may_respond:
-            return
+        if (self._steps and not self.flow.buffered) or self.request.ended:
+            return  # only a streaming step gives a response before the end
         responses = self.flow.take_responses()
         last = responses.pop() if self.flow.is_over and responses else None
         for outputs in responses:
@@ -165,12 +169,12 @@ class Run:
         ensemble, step = self._ensemble, request.step
         self._steps[request] = None
         request.inputs = _fitted(inputs, ensemble.step_inputs[step.index])
-        target = request, step.model, step.version, ensemble.namespace
         # A sequence that waits for a slot must not keep the one that has it from its end.
         if ensemble.gates and not request.envelope.correlation_id:
+            target = request, step.model, step.version, ensemble.namespace
             ensemble.gates[step.index].enter(request, partial(ensemble.gateway.submit, *target))
         else:
-            ensemble.gateway.submit(*target)
+            ensemble.gateway.submit(request, step.model, step.version, ensemble.namespace)
 
     def _finish(self, outputs: list[Tensor] | None) -> None:
         ensemble, request = self._ensemble, self.request

@@ -33,9 +33,10 @@ class Envelope(NamedTuple):
     wants_empty_final: bool = False
     wants_timings: bool = False
 
-    def for_step(self, outputs: tuple[str, ...]) -> Envelope:
-        inherited: Any = self[1:_FIRST_OF_CLIENT]
-        return asking_for(outputs) if inherited == _NOTHING else Envelope(outputs, *inherited)
+    def for_steps(self) -> tuple[Any, ...]:
+        """The fields after `outputs` that an ensemble's steps inherit, or () if none is set."""
+        inherited = self[1:_FIRST_OF_CLIENT]
+        return () if inherited == _NOTHING else inherited
 
 
 _FIRST_OF_CLIENT = Envelope._fields.index("classes")

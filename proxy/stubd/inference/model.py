@@ -32,6 +32,19 @@ _next_revision = itertools.count(1).__next__
 class Model(ABC):
     """One loaded version of a model."""
 
+    # For what every request reads. CPython is slower on a dict of 30 attributes or more.
+    __slots__ = (
+        "__dict__",
+        "decoupled",
+        "in_flight",
+        "info",
+        "inherited_sequences",
+        "layers",
+        "progress",
+        "signature",
+        "statistics",
+    )
+
     config: ModelConfig
     signature: Signature
     decoupled: bool

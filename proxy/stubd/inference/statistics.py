@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import pairwise, product
+from operator import add
 from typing import Any
 
 from stubd.inference.request import Request
@@ -14,6 +15,7 @@ from stubd.inference.request import Request
 Times = tuple[int, int, int, int]
 COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
 FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
+_MOST_RECENT = 64
 
 
 class Statistics:
@@ -23,27 +25,39 @@ class Statistics:
         self.last_ns = 0
         self.queue_ns = 0
         self.cache_hits = self.cache_hit_ns = self.cache_misses = self.cache_miss_ns = 0
-        # (rows, requests) of a batch -> executions, then the time in each of COMPUTE_PHASES
-        self._batches: dict[tuple[int, int], list[int]] = {}
+        # By the rows and requests of a batch: the executions, and the sum of each of their `Times`.
+        self._sums: defaultdict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * 5)
+        # Times that are not in those sums yet. Adding many at once costs a request less.
+        self._recent: defaultdict[tuple[int, int], list[Times]] = defaultdict(list)
         # Told of each request of each batch: summaries, traces. Empty unless those are on.
         self.watchers: set[Callable[[Request, Times], None]] = set()
 
     def record_batch(self, requests: Sequence[Request], times: Times) -> None:
-        taken, called, returned, packed = times
         rows = 0
         for request in requests:
             rows += request.rows
-            self.queue_ns += taken - request.received_ns
-        totals = self._batches.get((rows, len(requests)))
-        if totals is None:
-            totals = self._batches[rows, len(requests)] = [0, 0, 0, 0]
-        totals[0] += 1
-        totals[1] += called - taken
-        totals[2] += returned - called
-        totals[3] += packed - returned
+            self.queue_ns += times[0] - request.received_ns
+        (recent := self._recent[rows, len(requests)]).append(times)
+        if len(recent) > _MOST_RECENT:
+            self._add_up((rows, len(requests)))
         if self.watchers:
             for watcher, request in product(self.watchers, requests):
                 watcher(request, times)
+
+    def _add_up(self, size: tuple[int, int]) -> None:
+        recent = self._recent.pop(size)
+        more = len(recent), *map(sum, zip(*recent, strict=True))
+        self._sums[size] = list(map(add, self._sums[size], more))
+
+    @property
+    def _batches(self) -> dict[tuple[int, int], list[int]]:
+        """By the rows and requests of a batch: the executions, then the time in each phase."""
+        for size in list(self._recent):
+            self._add_up(size)
+        return {
+            size: [count, *(end - start for start, end in pairwise(times))]
+            for size, (count, *times) in self._sums.items()
+        }
 
     @property
     def executions(self) -> int:
@@ -51,8 +65,9 @@ class Statistics:
 
     def durations(self) -> dict[str, tuple[int, int]]:
         """Returns each phase's requests and total ns. A batch's time counts for every request."""
+        batches = self._batches.items()
         computed, *phases = (
-            sum(requests * totals[index] for (_, requests), totals in self._batches.items())
+            sum(requests * totals[index] for (_, requests), totals in batches)
             for index in range(1 + len(COMPUTE_PHASES))
         )
         return {

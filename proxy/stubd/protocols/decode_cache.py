@@ -7,7 +7,8 @@ work on a small request.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from stubd.base.memo import Memo
 from stubd.inference.envelope import Envelope
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 LONGEST_KEY_BYTES = 4 << 10
 
 
-class Decoded(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Decoded:
     envelope: Envelope
     inputs: list[tuple[str, str, tuple[int, ...], int | slice]]  # each with its place in the data
     extent: int  # the length that the data of an equal request has

@@ -60,16 +60,20 @@ class Frontend:
         self.patience = patience
         self.slicer.for_each(self.admission.admitted, lambda each: each.wind_down(patience))
 
-    def model_to_run(self, name: str, version: str) -> ModelInfo | None:
-        """Describes the model of a client's request, or raises why the request cannot run.
-
-        None means that the model is still loading. The gateway holds a request until it has.
-        """
+    def check_open(self) -> None:
+        """Raises if the server takes no request now: it has closed, or has no room."""
         if self.is_closed:
             raise shutting_down()
         # Small requests and answers are counted unchecked. This is where they meet the limit.
         if self.budget.used > self.budget.limit:
             self.budget.check_room(0)
+
+    def model_to_run(self, name: str, version: str) -> ModelInfo | None:
+        """Describes the model of a client's request, or raises why the request cannot run.
+
+        None means that the model is still loading. The gateway holds a request until it has.
+        """
+        self.check_open()
         return self.gateway.describe(name, version)
 
     def loaded_model(self, name: str, version: str) -> Steps[ModelInfo]:

@@ -33,7 +33,7 @@ from stubd.base.faults import as_serving_error
 from stubd_shm.codes import Code
 
 LIGHT_COST = 4 << 10  # up to this, work takes about as long as the rest of its request
-COPY_STEP_BYTES, COPIED_BYTES_PER_COST = 8 << 20, 32
+COPY_STEP_BYTES, COPIED_BYTES_PER_COST = 32 << 20, 32  # a step of copying takes about one turn
 _SECONDS_A_TURN = 0.005
 _RESTING_TURNS = 8  # a probe on a new connection takes several: to accept, read and answer it
 _LONGEST_REST_SECONDS = 0.005

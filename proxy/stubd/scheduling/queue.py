@@ -52,12 +52,12 @@ class RequestQueue:
         self.size = 0
 
     def add(self, request: Request, *, may_refuse: bool = True) -> None:
-        level = self._level_for(request)
+        level = self._level_for(request) if self._lowest else self._usual
         if level.limit and may_refuse and len(level.punctual) + len(level.delayed) >= level.limit:
             raise Rejection(f"Exceeds maximum queue size of {level.limit}", Code.UNAVAILABLE)
         level.punctual[request.key] = request
         self.size += 1
-        if level.timeout_us or request.envelope.timeout_us:
+        if level.timeout_us or level.may_override:
             self._set_deadline(level, request)
 
     def add_first(self, request: Request) -> None:

@@ -35,9 +35,33 @@ _STAGED_NS = 1_000_000
 _MOST_STAGED = 64
 _QUICK_NS = _STAGED_NS // _MOST_STAGED
 _RECALL_SECONDS = 0.02
+_NO_EXTRAS = 0, 0, 0, None, None
 
 
 class Workload(ABC):
+    # For what every request reads. CPython is slower on a dict of 30 attributes or more.
+    __slots__ = (
+        "__dict__",
+        "_batch_ns",
+        "_dispatcher",
+        "_plain",
+        "_recall_timer",
+        "_skips_owed",
+        "_takes_work",
+        "_unticketed",
+        "back_pressure",
+        "batches",
+        "concurrency",
+        "depth",
+        "has_worked",
+        "link",
+        "model",
+        "open",
+        "requests_taken",
+        "seat",
+        "slots",
+    )
+
     def __init__(self, model: StubOwner, link: Link) -> None:
         self.model = model
         self.link = link
@@ -62,6 +86,7 @@ class Workload(ABC):
         self._loop = asyncio.get_running_loop()
         self._dispatcher: Dispatcher | None = None
         self._takes_work = False
+        self._plain = PLAIN  # the last envelope that had nothing for the stub but its outputs
         self._batch_ns = _STAGED_NS  # a running estimate, quick to rise
         self._unticketed = self._skips_owed = 0
         self._recall_timer: asyncio.TimerHandle | None = None
@@ -102,31 +127,29 @@ class Workload(ABC):
                 inputs: Sequence[Any] = request.inputs
                 if request.extra_inputs:
                     inputs = [*inputs, *request.extra_inputs]
-                for tensor in inputs:
-                    if request.may_be_on_device or len(tensor[3]) > INLINE_BYTES:
-                        if not request.may_be_on_device:
+                if request.may_be_on_device:
+                    inputs = self.link.lend(inputs, copies=request.keeps_inputs)
+                else:
+                    for tensor in inputs:
+                        if len(tensor[3]) > INLINE_BYTES:
                             take_sample(request)
-                        inputs = self.link.lend(inputs, copies=request.keeps_inputs)
-                        break
-                extras, envelope, trace = None, request.envelope, request.trace
-                if trace or (
-                    envelope is not PLAIN
-                    and (
-                        envelope.correlation_id
-                        or envelope.parameters
-                        or envelope.timeout_us
-                        or envelope.flags
-                    )
-                ):
+                            inputs = self.link.lend(inputs, copies=request.keeps_inputs)
+                            break
+                envelope, extras = request.envelope, None
+                outputs = envelope.outputs
+                if envelope is not self._plain or request.trace:
                     extras = (
                         envelope.correlation_id,
                         envelope.flags,
                         envelope.timeout_us,
                         envelope.parameters,
-                        trace and trace.context,
+                        request.trace and request.trace.context,
                     )
-                outputs, on_device = envelope.outputs, request.device_outputs
-                records.append((request.key, request.id, inputs, outputs, extras, on_device))
+                    if extras == _NO_EXTRAS:
+                        self._plain, extras = envelope, None
+                records.append(
+                    (request.key, request.id, inputs, outputs, extras, request.device_outputs)
+                )
             key = batch[0].key
             self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
         except Exception as fault:

@@ -45,7 +45,8 @@ class _GrpcRequest(ClientRequest):
         if parts := guess_parts(message, LONGEST_KEY_BYTES):
             key, request_id, tensors = parts
             if (decoded := cache.get(key)) and decoded.extent == len(tensors):
-                self._address(request_id, *decoded.model)
+                self.id, (self.model_name, self.model_version) = request_id, decoded.model
+                self.frontend.check_open()  # the gateway does all else that `_address` would
                 decoded.fill(self, tensors)
                 return True
         if len(message) > INLINE_BYTES and size_without_tensors(message) > INLINE_BYTES:
@@ -155,7 +156,7 @@ class _InferRpc(Rpc):
         counted = size if self.charged else 0
         self.charged -= counted
         request.charged = size + REQUEST_OVERHEAD_BYTES
-        budget.used += request.charged - counted  # `model_to_run` checks the sum
+        budget.used += request.charged - counted  # `check_open` checks the sum
         try:
             is_read = request.read(message)
             self.was_asked = True

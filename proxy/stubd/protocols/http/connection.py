@@ -128,7 +128,7 @@ class HttpConnection(RequestReader):
     def attempt(self, handler: Handler, head: Head, body: Body, uncounted: int = 0) -> None:
         """Runs a handler, and answers for it if it raises.
 
-        `uncounted` bytes count unchecked, so that a probe gets through. `model_to_run` checks.
+        `uncounted` bytes count unchecked, so that a probe gets through. `check_open` checks.
         """
         self._is_busy = True
         self._budget.used += uncounted
@@ -152,10 +152,13 @@ class HttpConnection(RequestReader):
         for part in parts:
             size += len(part)
         try:
-            start = self._answer_head(status, fields, size)
-            if self._head is not None and self._head.wants_only_head:
-                self.transport.write(start)
-            elif size <= _JOINED_BYTES:
+            if self._head and self._head.is_usual and not (self._is_leaving or self._is_closing):
+                start = answer_head(status, fields, size, self.frontend.date_field, b"")
+            else:
+                start = self._answer_head(status, fields, size)
+                if self._head and self._head.wants_only_head:
+                    parts = ()
+            if size <= _JOINED_BYTES:
                 self.transport.write(b"".join((start, *parts)))
             else:
                 self.transport.writelines([start, *parts])

@@ -118,6 +118,7 @@ class Head(Parser):
             # Chunks win, and nothing after them is trusted to be a request (RFC 9112, 6.1).
             self.length, self.keeps_alive = 0, False
         expectation = headers.get(b"expect", b"").lower()
+        self.is_usual = self.is_modern and self.keeps_alive and not self.wants_only_head
         self.expects_continue = self.is_modern and expectation == b"100-continue"
         encoding = headers.get(b"content-encoding", b"").lower()
         self.encoding = b"" if encoding == b"identity" else encoding

@@ -71,7 +71,15 @@ class HttpRequest(ClientRequest):
 
 def infer(connection: HttpConnection, head: Head, body: Body) -> None:
     request = Inference(connection, head)
-    request.start(request.look_up_model(), body)
+    if len(body) > INLINE_BYTES or head.json_length == 0:
+        return request.start(request.look_up_model(), body)
+    # The gateway refuses a wrong model too, and a small body costs little to read before that.
+    connection.frontend.check_open()
+    try:
+        return request.start(None, body)
+    except ServingError:
+        request.look_up_model()  # whose error comes first, as in Triton
+        raise
 
 
 class Inference(HttpRequest):
@@ -99,7 +107,10 @@ class Inference(HttpRequest):
             )
         if self.unread or (len(body) > INLINE_BYTES and self.has_strings_to_count()):
             return in_steps(self.connection, self._submit_in_steps())
-        return self.send_on()
+        if self.head.forwarded:
+            return self.send_on()
+        self.connection.request = self
+        return self.frontend.gateway.submit(self, self.model_name, self.model_version)
 
     def start_when_loaded(self, body: Body) -> Steps[None]:
         model = yield from self.frontend.loaded_model(self.model_name, self.model_version)

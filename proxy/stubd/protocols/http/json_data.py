@@ -30,7 +30,6 @@ MAX_JSON_BYTES = 256 << 20  # as Python objects, numbers take some ten times the
 _ONLY_INTEGERS = frozenset([int])
 _Value = TypeVar("_Value")
 _FEW_BYTES = 256
-_LIMITS = RLIMIT_AS, RLIMIT_DATA
 _MOST_EXPANSION = 80  # of address space: 52 for nested lists read, 64 for empty strings written
 _JSON_NAMES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer"}
 
@@ -49,7 +48,9 @@ def _check_memory(size: int) -> None:
 
     Heavier work runs in the converter's process, whose crash fails only that request.
     """
-    if size <= HEAVY_BYTES and any(getrlimit(each)[0] != RLIM_INFINITY for each in _LIMITS):
+    if size <= HEAVY_BYTES and not (
+        getrlimit(RLIMIT_AS)[0] == getrlimit(RLIMIT_DATA)[0] == RLIM_INFINITY
+    ):
         mmap.mmap(-1, size * _MOST_EXPANSION, mmap.MAP_PRIVATE).close()
 
 

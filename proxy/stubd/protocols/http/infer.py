@@ -66,7 +66,10 @@ class HttpRequest(ClientRequest):
 
     def send_on(self) -> None:
         self.connection.request = self
-        self.submit(self.head.forwarded)
+        if self.head.forwarded:
+            self.submit(self.head.forwarded)
+        else:  # the same, with one call less
+            self.frontend.gateway.submit(self, self.model_name, self.model_version)
 
 
 def infer(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -107,10 +110,7 @@ class Inference(HttpRequest):
             )
         if self.unread or (len(body) > INLINE_BYTES and self.has_strings_to_count()):
             return in_steps(self.connection, self._submit_in_steps())
-        if self.head.forwarded:
-            return self.send_on()
-        self.connection.request = self
-        return self.frontend.gateway.submit(self, self.model_name, self.model_version)
+        return self.send_on()
 
     def start_when_loaded(self, body: Body) -> Steps[None]:
         model = yield from self.frontend.loaded_model(self.model_name, self.model_version)

@@ -24,6 +24,8 @@ _GRPC_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.use_local_subchannel_pool", 1),  # a connection for each client
+    # With its retries on, grpcio 1.86 once left a refused call waiting long past its deadline.
+    ("grpc.enable_retries", 0),
 ]
 
 

@@ -48,12 +48,14 @@ class Terminal:
         self._url = self.expect(r"listening for http on (\S+)\s")[1]
 
     def expect(self, pattern):
+        """Searches past the last match. A log line may come before or after any line or prompt."""
+
         def has_come():
             while select.select([self._ours], [], [], 0)[0]:
                 self.shown += os.read(self._ours, 65536).decode(errors="replace")
             return re.compile(pattern).search(self.shown, self._seen)
 
-        found = wait_until(has_come, f"{pattern!r} on the terminal")
+        found = wait_until(has_come, f"{pattern!r} on the terminal", seen=lambda: repr(self.shown))
         self._seen = found.end()
         return found
 
@@ -90,9 +92,9 @@ def debug(tmp_path):
 def test_the_prompt_shows_and_changes_the_models_variables(debug):
     terminal = debug({"m": model(PAUSING)})
     reply = terminal.ask()
-    terminal.expect(r"(?s)model\.py\(\d+\)execute\(\).*\(Pdb m_0\) $")
+    terminal.expect(r"(?s)model\.py\(\d+\)execute\(\).*\(Pdb m_0\) ")
     terminal.type("p given(requests[0]) + 100\n")
-    terminal.expect(r"array\(\[121\]\)\r\n\(Pdb m_0\) $")
+    terminal.expect(r"(?s)array\(\[121\]\).*\(Pdb m_0\) ")
     terminal.type("scale[0] = 3\nc\n")
     assert reply.result()["outputs"][0]["data"] == [63]
 
@@ -100,11 +102,11 @@ def test_the_prompt_shows_and_changes_the_models_variables(debug):
 def test_quitting_fails_the_request_and_the_next_one_prompts_again(debug):
     terminal = debug({"m": model(PAUSING)})
     first = terminal.ask()
-    terminal.expect(r"\(Pdb m_0\) $")
+    terminal.expect(r"\(Pdb m_0\) ")
     terminal.type("q\n")
     assert "BdbQuit" in first.result()["error"]
     second = terminal.ask()
-    terminal.expect(r"\(Pdb m_0\) $")
+    terminal.expect(r"\(Pdb m_0\) ")
     terminal.type("c\n")
     assert second.result()["outputs"][0]["data"] == [42]
 
@@ -153,7 +155,7 @@ def test_another_models_breakpoint_is_passed_over_with_a_warning(debug):
 def test_ctrl_c_twice_ends_a_server_that_is_at_a_prompt(debug):
     terminal = debug({"m": model(PAUSING)})
     terminal.ask()
-    terminal.expect(r"\(Pdb m_0\) $")
+    terminal.expect(r"\(Pdb m_0\) ")
     terminal.type("\x03")
     terminal.expect("Ctrl-C to stop at once")
     terminal.type("\x03")
@@ -191,10 +193,10 @@ def test_the_prompt_works_in_a_coroutine_and_in_finalize(debug):
     code = PAUSING.replace("def execute", "async def execute")
     terminal = debug({"m": model(code + "    def finalize(self):\n        breakpoint()\n")})
     reply = terminal.ask()
-    terminal.expect(r"\(Pdb m_0\) $")
+    terminal.expect(r"\(Pdb m_0\) ")
     terminal.type("c\n")
     assert reply.result()["outputs"][0]["data"] == [42]
     terminal.type("\x03")
-    terminal.expect(r"(?s)finalize\(\).*\(Pdb m_0\) $")
+    terminal.expect(r"(?s)finalize\(\).*\(Pdb m_0\) ")
     terminal.type("c\n")
     assert terminal.process.wait(20) == 0

@@ -56,7 +56,7 @@ class Server:
         return self._log_file.read_text(errors="replace")
 
     def wait_for_log(self, text):
-        wait_until(lambda: text in self.log, f"{text!r} in the log")
+        wait_until(lambda: text in self.log, f"{text!r} in the log", seen=lambda: self.log[-4000:])
 
     def wait_until_started(self, seconds=60):
         """Until its first loads are over, or it has exited."""

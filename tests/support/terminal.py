@@ -45,4 +45,4 @@ class Terminal:
             assert text in self.shown or self._process.poll() is None, self.shown
             return text in self.shown
 
-        wait_until(is_shown, f"{text!r} on the terminal")
+        wait_until(is_shown, f"{text!r} on the terminal", seen=lambda: repr(self.shown))

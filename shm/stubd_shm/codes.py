@@ -17,3 +17,4 @@ class Code(IntEnum):
     OVERLOADED = 9
     DEADLINE_EXCEEDED = 10
     FORBIDDEN = 11
+    UNAUTHENTICATED = 12

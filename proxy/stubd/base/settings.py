@@ -81,6 +81,9 @@ class _Server:
     host: Annotated[str, "the address for HTTP, gRPC and metrics alike"] = "127.0.0.1"
     id: Annotated[str, "the name in the server's metadata"] = "stubd"
     exit_timeout_secs: Annotated[float, "how long requests may take to drain at exit"] = 30.0
+    api_keys_file: Annotated[Path | None, "keys, one a line, of which a client must send one"] = (
+        None
+    )
     allow_client_shm: Annotated[bool, "let clients register shared memory"] = False
     cache_config: Annotated[
         dict[str, dict[str, str]], "turn on the response cache with local,size=BYTES"
@@ -124,6 +127,9 @@ class _Http:
     http_header_forward_pattern: Annotated[str, "headers that match become parameters"] = ""
     http_restricted_api: Annotated[dict[str, ApiKey], "APIs that need a header"] = field(
         default_factory=dict
+    )
+    cors_origin: Annotated[list[str], "a site whose pages may call the server; * for all"] = field(
+        default_factory=list
     )
     http_use_ssl: Annotated[bool, "use TLS"] = False
     http_use_ssl_mutual: Annotated[bool, "use TLS, and ask clients for a certificate"] = False

@@ -4,6 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
+from stubd.base.api_keys import read_keys
+from stubd.base.origins import normal_origin
 from stubd.base.settings import Settings
 
 # Other limits take 0 for "off". These would refuse everything.
@@ -44,6 +46,11 @@ def conflicts(settings: Settings) -> Iterator[str]:
     for name, cache in settings.cache_config.items():
         if name != "local" or not cache.get("size", "").isdecimal():
             yield "stubd has one response cache, set with --cache-config=local,size=BYTES"
+    for origin in settings.cors_origin:
+        if origin != "*" and normal_origin(origin) is None:
+            yield f"--cors-origin takes * or one site, such as https://example.com, not '{origin}'"
+    if settings.api_keys_file:
+        yield from read_keys(settings.api_keys_file)[1]
     yield from _port_conflicts(settings)
     for protocol in ("http", "grpc"):
         yield from _missing_tls_files(settings, protocol)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from email.utils import formatdate
 
+from stubd.base.api_keys import ApiKeys
 from stubd.base.errors import ServingError, shutting_down
 from stubd.base.settings import ApiKey, Settings
 from stubd.base.tasks import Progress
@@ -38,6 +39,7 @@ class Frontend:
         self.http_decoded, self.grpc_decoded = DecodeCache(), DecodeCache()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
         self.admission = Admission(self.settings)
+        self.keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
         self.slicer = Slicer()
         self.date_field = _date_field()
         self.is_closed = False  # the time for its clients to finish is over

@@ -17,6 +17,7 @@ _STATUSES = {
     Code.OVERLOADED: (503, 8),
     Code.DEADLINE_EXCEEDED: (504, 4),
     Code.FORBIDDEN: (403, 7),
+    Code.UNAUTHENTICATED: (401, 16),
 }
 HTTP_STATUS = {code: http for code, (http, _) in _STATUSES.items()}
 GRPC_STATUS = {code: grpc for code, (_, grpc) in _STATUSES.items()}

@@ -58,6 +58,7 @@ class Metadata:
         self.timeout = int(timeout[1]) * _SECONDS[timeout[2]] if timeout else None
         path = headers.get(b":path", b"").decode("latin-1")
         api, self.rpc_class = _METHODS.get(path) or _standard_method(path)
+        self.keys = None if api == "health" else frontend.keys  # each call checks its own
         compresses = api == "inference" and b"gzip" in headers.get(b"grpc-accept-encoding", b"")
         level = settings.grpc_infer_response_compression_level
         self.compression_level = _COMPRESSION_LEVELS[level] if compresses else 0

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stubd.base.api_keys import no_valid_key
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.protocols.compression import WINDOW_BITS, deflate
@@ -89,6 +90,8 @@ class Rpc:
         pass
 
     def begin(self, half_closed: bool) -> None:
+        if self.metadata.keys is not None and self._lacks_key():
+            return self._finish(_status(no_valid_key()), self.metadata.refusal_head)
         if self.metadata.refusal is not None:
             return self._finish(_status(self.metadata.refusal), self.metadata.refusal_head)
         if self.metadata.timeout is not None:
@@ -98,6 +101,10 @@ class Rpc:
         if half_closed:
             self.receive(b"", 0, 0, True)
         return None
+
+    def _lacks_key(self) -> bool:
+        keys, headers = self.metadata.keys, self.metadata.headers
+        return keys is not None and not keys.accepts(headers.get(b"authorization", b""))
 
     def close(self) -> None:
         """Ends the call, because its stream is gone."""
@@ -122,6 +129,8 @@ class Rpc:
             self.fail(
                 ServingError(f"nothing more came for {STALLED_REQUEST_SECONDS} s", Code.CANCELLED)
             )
+        elif self._lacks_key():  # a stream may stay open long after its key was withdrawn
+            self.fail(no_valid_key())
 
     # Reading.
 

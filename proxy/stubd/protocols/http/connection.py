@@ -170,10 +170,15 @@ class HttpConnection(RequestReader):
     def reply_error(self, error: ServingError) -> None:
         if self._is_streaming:
             self.abort()  # the status has gone out. A body without its last chunk is an error.
-        elif isinstance(error, HttpError):
-            self.reply(error.status, JSON + error.fields, error_json(error))
         else:
-            self.reply(HTTP_STATUS[error.code], JSON, error_json(error))
+            self._send_error(error, self._head, JSON)
+
+    def _send_error(self, error: ServingError, head: Head | None, fields: bytes) -> None:
+        body = head.error_body(error) if head else error_json(error)
+        if isinstance(error, HttpError):
+            self.reply(error.status, fields + error.fields, body)
+        else:
+            self.reply(HTTP_STATUS[error.code], fields, body)
 
     def begin_stream(self, status: int, fields: bytes) -> None:
         assert self._head is not None
@@ -229,6 +234,7 @@ class HttpConnection(RequestReader):
             self._is_closing, connection = True, b"Connection: close\r\n"
         else:
             connection = b"" if head.is_modern else b"Connection: keep-alive\r\n"
+        fields += head.answer_fields if head else b""
         start = answer_head(status, fields, size, self.frontend.date_field, connection)
         if self._has_probed:
             start, self._has_probed = start[1:], False
@@ -268,5 +274,5 @@ class HttpConnection(RequestReader):
         self._drop_input()
         self._is_closing = True
         if not self._is_busy:  # otherwise the answer under way is the last
-            self._head, self._is_busy = None, True
-            self.reply_error(error)
+            head, self._head, self._is_busy = self._head, None, True
+            self._send_error(error, head, JSON + head.answer_fields if head else JSON)

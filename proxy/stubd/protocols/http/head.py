@@ -10,6 +10,7 @@ import httptools
 from stubd.base.errors import ServingError
 from stubd.inference.envelope import Parameters
 from stubd.protocols.compression import WINDOW_BITS
+from stubd.protocols.http.answers import error_json
 
 if TYPE_CHECKING:
     from stubd.protocols.http.connection import HttpConnection
@@ -84,6 +85,8 @@ class Head(Parser):
     handler: Handler
     overhead: int  # what a request counts for in the bytes in flight, beside its body
     arguments: dict[str, str]  # from the path
+    answer_fields = b""  # header lines for every answer; whoever sets them clears `is_usual`
+    error_body: Callable[[ServingError], bytes] = staticmethod(error_json)  # in the route's dialect
 
     def __init__(self) -> None:
         super().__init__()

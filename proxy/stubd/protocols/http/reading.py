@@ -183,9 +183,9 @@ class RequestReader(ClientConnection):
         head.interpret()
         head.overhead = head.size + REQUEST_OVERHEAD_BYTES
         self._head = head
-        self._check_size(head.length)
         head.forwarded = forwarded(head.fields, self.frontend.settings.http_header_forward_pattern)
         head.handler = self._router.find_handler(self.frontend, head)
+        self._check_size(head.length)
         if (
             text
             and head.size == len(text) + len(BLANK_LINE)

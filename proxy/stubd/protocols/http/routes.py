@@ -15,6 +15,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.tasks import spawn
 from stubd.protocols.frontend import Frontend, check_key
 from stubd.protocols.http import control
+from stubd.protocols.http.access import check_origin, needing_key
 from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.encoding import decoding, reply_encoded
@@ -62,18 +63,25 @@ _ROUTES: list[tuple[str, str, str, Callable[..., Any]]] = [
 
 def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Handler:
     """`infers` is False for a client that connects to a server which is already stopping."""
+    api = ""
     try:
+        if b"origin" in head.headers and (preflight := check_origin(frontend, head)):
+            return preflight
         api, answer, head.arguments = _match(head.method, head.target.partition(b"?")[0])
         check_key(frontend.settings.http_restricted_api.get(api), head.headers)
         if api != "inference":
-            return decoding(_endpoint_handler(answer), head)
-        if not infers:
+            handler = decoding(_endpoint_handler(answer), head)
+        elif infers:
+            has_tensors = answer in (infer, infer_stream)
+            handler = decoding(converting(answer, head) if has_tensors else answer, head)
+        else:
             raise shutting_down()
-        has_tensors = answer in (infer, infer_stream)
-        return decoding(converting(answer, head) if has_tensors else answer, head)
     except ServingError as error:
         # The head is remembered, and the traceback would keep its connection and body with it.
-        return _refusing(error.with_traceback(None))
+        handler = _refusing(error.with_traceback(None))
+    if frontend.keys is None or api == "health":
+        return handler
+    return needing_key(frontend.keys, handler, head)
 
 
 def find_metrics_route(frontend: Frontend, head: Head) -> Handler:

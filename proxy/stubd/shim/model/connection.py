@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import select
 import socket
 import ssl
@@ -79,6 +80,9 @@ class StubdConnection:
         text = json.dumps(document).encode()
         size = len(text) + sum(map(len, binary))
         head = f"POST {path} HTTP/1.1\r\nHost: stubd\r\nContent-Length: {size}\r\n"
+        # From Triton's environment, since its clients can read the shim's config.
+        if key := os.environ.get("STUBD_API_KEY", "").strip():
+            head += f"Authorization: Bearer {key}\r\n"
         head += f"Inference-Header-Content-Length: {len(text)}\r\n\r\n"
         parts = [head.encode() + text, *binary]
         self._checked = time.monotonic()

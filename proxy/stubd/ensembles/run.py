@@ -30,7 +30,7 @@ class _StepRequest(Request):
         Request.__init__(self)
         whole = run.request
         self.id, self.from_model, self.trace = whole.id, whole.from_model, whole.trace
-        self.envelope = step.envelope
+        self.envelope, self.deadline_ns = step.envelope, whole.deadline_ns
         if run.inherited:
             self.envelope = Envelope(step.envelope.outputs, *run.inherited)
         self.device_outputs = True

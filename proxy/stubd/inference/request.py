@@ -61,6 +61,7 @@ class Request:
 
     __slots__ = (
         "batch_shape",
+        "deadline_ns",
         "device_outputs",
         "ended",
         "envelope",
@@ -96,6 +97,7 @@ class Request:
         self.id = ""
         self.inputs: Sequence[Tensor] = ()
         self.envelope: Envelope = PLAIN
+        self.deadline_ns = 0  # on CLOCK_MONOTONIC, when its client stops waiting; 0 for never
         self.from_model = False  # whether some model's `execute` is waiting for it
         self.may_be_on_device = False  # its inputs
         self.device_outputs: DeviceOutputs = ()

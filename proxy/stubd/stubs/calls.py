@@ -171,6 +171,9 @@ class Calls:
         call.parents = [stub.open[key] for key in parents if key in stub.open]
         for parent in call.parents:
             call.trace = call.trace or parent.trace
+        if call.parents and call.parents[0].deadline_ns:  # it is of use while any of them waits
+            deadlines = [parent.deadline_ns for parent in call.parents]
+            call.deadline_ns = min(deadlines) and max(deadlines)
         call.batch = next(iter(stub.batches), None)
         if call.batch is not None and stub.seat is not None and stub.seat.claim is not None:
             call.claim = stub.seat.claim

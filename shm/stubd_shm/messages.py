@@ -33,6 +33,12 @@ REPORT_CONSUMED_BYTES = 1 << 20
 MOST_PINNED_BYTES = 64 << 20
 # The variable that tells a template what to change before it imports NumPy. Its value is JSON.
 BEFORE_NUMPY = "STUB_BEFORE_NUMPY"
+# The variables with which a user chooses how many threads a numeric library has.
+THREAD_VARIABLES = frozenset(
+    [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "GOTO", "MKL", "BLIS")]
+    + [f"ORT_{pool}_OP_NUM_THREADS" for pool in ("INTRA", "INTER")]
+    + [f"TF_NUM_{pool}OP_THREADS" for pool in ("INTRA", "INTER")]
+)
 
 
 class Load(NamedTuple):
@@ -43,6 +49,7 @@ class Load(NamedTuple):
     model_folder: str
     pinned: Sequence[str]  # the paths of modules whose bytes the proxy keeps
     config_json: str | None  # if this stub is to run `auto_complete_config` on it
+    threads: int  # for each of its numeric libraries
 
 
 class Options(NamedTuple):
@@ -69,6 +76,7 @@ CALL_RESPONSE = 10  # call key, tensors or None, error, parameters or None, fina
 SET_VERBOSE = 11  # whether verbose log lines are wanted
 CLOSE_ARENA = 12  # number of a GPU arena that the stub has opened, and has no block of
 SEATED = 13  # the batches from here on are clients', and not a warm-up
+SET_THREADS = 14  # a new value for `threads` of its Load; only once it has initialized
 
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class

@@ -29,6 +29,7 @@ from stubd_stub.pinning import pin_modules
 from stubd_stub.process import exit_now
 from stubd_stub.readiness import answer_readiness
 from stubd_stub.responder import Responder
+from stubd_stub.threads import thread_budget
 from stubd_stub.tracebacks import headline, location, model_traceback
 
 _SPAWNING_MODULES = {
@@ -56,7 +57,8 @@ class Runner:
         self._next_trim_ns = self._idle_ticks = 0
         for kind in messages.LOAD, messages.INITIALIZE, messages.EXECUTE, messages.FINALIZE:
             link.handlers[kind] = self._work.append
-        link.handlers[messages.SEQUENCE_EXPIRED] = self._work.append
+        for kind in messages.SEQUENCE_EXPIRED, messages.SET_THREADS:
+            link.handlers[kind] = self._work.append
         link.handlers[messages.SET_VERBOSE] = lambda message: setattr(
             context, "verbose", message[1]
         )
@@ -69,6 +71,7 @@ class Runner:
         model_class = None
         before_numpy: dict[str, Any] = {}
         try:
+            thread_budget.begin(load.threads)
             pin_modules(model_folder, load.pinned)
             with changes_noted(before_numpy):
                 model_class = import_model_class(load.code, load.version_folder, model_folder)
@@ -102,6 +105,8 @@ class Runner:
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:
                 self._execute(message[1], message[2])
+            elif message[0] == messages.SET_THREADS:
+                _set_threads(message[1])
             else:
                 self._call_hook("sequence_expired", message[1])
         context.serving = False
@@ -189,6 +194,16 @@ class Runner:
                 hook(*arguments)
         except Exception as error:
             Logger.log_error(f"{name}() failed: {model_traceback(error)}")
+
+
+def _set_threads(count: int) -> None:
+    async def on_event_loop() -> None:
+        thread_budget.set_count(count)
+
+    if context.loop_thread is None:
+        thread_budget.set_count(count)
+    else:  # `execute` runs there
+        coroutines.start(on_event_loop())
 
 
 def _fail(batch: Batch, error: BaseException) -> None:

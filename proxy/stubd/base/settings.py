@@ -4,10 +4,11 @@ Each field is also the flag of `stubd serve` with the same name. Its type says h
 parsed, its annotation is the flag's help, and its class is the heading in `--help`.
 """
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
+
+from stubd.base.cgroups import usable_cores
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -226,4 +227,4 @@ class Settings(_Models, _Editing, _Server, _Limits, _Http, _Grpc, _Upstream, _Me
         self.http_use_ssl |= self.http_use_ssl_mutual
         self.grpc_use_ssl |= self.grpc_use_ssl_mutual
         if not self.model_load_thread_count:
-            self.model_load_thread_count = max(4, 2 * len(os.sched_getaffinity(0)))
+            self.model_load_thread_count = max(4, 2 * usable_cores())

@@ -9,6 +9,8 @@ from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
 from stubd.base.settings import Settings
 
+_MOST_THREADS = 1024  # OpenMP ends the process if it cannot start as many as it is asked for
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -20,6 +22,7 @@ class Limits:
     requests: int
     spares: int
     concurrent_executes: int
+    threads: int  # for each instance; 0 leaves it to the thread budget
     isolates_errors: bool  # the requests of a batch that raised run again, each alone
     grace_seconds: float  # for a stub that is stopped or does not answer its health flag
 
@@ -49,6 +52,7 @@ class Limits:
             int(number("MAX_REQUESTS", settings.max_requests, whole=True)),
             int(number("SPARE_INSTANCES", 0, whole=True)),
             int(number("MAX_CONCURRENT_EXECUTES", 1, whole=True)) or 1,
+            int(min(number("THREADS_PER_INSTANCE", 0, whole=True), _MOST_THREADS)),
             _isolates_errors(config),
             float(python.get("stub-timeout-seconds", 30)),
         )

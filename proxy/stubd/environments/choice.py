@@ -15,11 +15,13 @@ from stubd.base.errors import ServingError
 from stubd.base.packages import package_folder
 from stubd.base.schemas import ModelConfig
 from stubd.base.settings import Settings
+from stubd.config.limits import Limits
 from stubd.environments.activation import activate, isolated, prepend
 from stubd.environments.archives import unpack
 from stubd.environments.building import install
 from stubd.environments.cache import EnvironmentCache
 from stubd.environments.requirements import declaring_files
+from stubd_shm.messages import THREAD_VARIABLES
 
 # Ours go first on a stub's path, so that another release of stubd there cannot take their place.
 # msgpack goes last: the environment's own is faster, but the pure-Python form runs anywhere.
@@ -62,6 +64,8 @@ class Environments:
             "STUB_BACKEND_CONFIG": json.dumps(given.get("", {}) | given.get(config.backend, {})),
             "PYTHONUNBUFFERED": "1",  # or prints would wait in a buffer
         }
+        if Limits.of(config, self._settings).threads:  # the model's config beats the server's
+            variables = {name: variables[name] for name in variables.keys() - THREAD_VARIABLES}
         if "EXECUTION_ENV_PATH" in config.parameters:
             try:
                 return await self._named(config, model_folder, isolated(variables))

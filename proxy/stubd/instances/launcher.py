@@ -37,10 +37,14 @@ async def import_model(
     a template that made the same changes first.
     """
     folders = str(model.version_folder), str(model.folder)
-    load = messages.Load(str(model.code), *folders, list(code.paths), draft and _as_json(draft))
+    threads = model.thread_count
+    load = messages.Load(
+        str(model.code), *folders, list(code.paths), draft and _as_json(draft), threads
+    )
     while True:
         failure = None
         stub = await _fork(model, name, code)
+        stub.thread_count = threads
         on_fork()
         try:
             _, completed, stub.facts = await stub.ask(messages.LOAD, load)
@@ -88,6 +92,7 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         raise
     if stub.is_starting:
         stub.stage = Stage.READY
+        stub.follow_thread_budget()
 
 
 async def _fork(model: StubModel, name: str, code: PinnedCode) -> Stub:

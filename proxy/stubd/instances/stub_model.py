@@ -59,6 +59,7 @@ class StubModel(StubOwner):
         try:
             files = ModelFiles(self.folder, self.version_folder)
             await files.begin_load()
+            self.share_cores(self._serving_count(config))
             draft = None if settings.disable_auto_complete_config else config
             async with first_import or nullcontext():
                 stub, completed = await import_model(
@@ -70,6 +71,7 @@ class StubModel(StubOwner):
             self.configure(config)
             self.takes_device_inputs = asks_for_device_inputs(config)
             self.limits = Limits.of(config, settings)
+            self.share_cores(self._serving_count(config))
             self.pool, self._has_pool = InstancePool(self, files), True
             self.dispatcher = self.pool.dispatcher
             await self.pool.resize(self._plan(config), stub)
@@ -88,9 +90,11 @@ class StubModel(StubOwner):
         check_config(config, self.folder, self.supervisor.settings.model_config_name)
         previous, self.config = self.config, config
         try:
+            self.share_cores(self._serving_count(config))
             await self.pool.resize(self._plan(config))
         except BaseException:
             self.config = previous
+            self.share_cores(self._serving_count(previous))
             raise
 
     async def restart(self) -> Collection[int | str]:
@@ -166,6 +170,9 @@ class StubModel(StubOwner):
         allowed = self.supervisor.settings.exit_timeout_secs
         seconds = 0 if stub.batches else _SECONDS_AT_A_PROMPT if self.is_debugged else allowed
         await stub.stop(max(seconds, LEAST_SECONDS_TO_FINALIZE))
+
+    def _serving_count(self, config: ModelConfig) -> int:
+        return sum(not (is_spare or each.group.passive) for each, is_spare in self._plan(config))
 
     def _plan(self, config: ModelConfig) -> Plan:
         gpu_count, cpu_fallback = self.supervisor.gpu_count, self.supervisor.settings.cpu_fallback

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from stubd.stubs import oom
+from stubd.base import cgroups
 from stubd.stubs.crashes import Cause
 
 if TYPE_CHECKING:
@@ -76,10 +76,10 @@ class MemoryGuard:
 
 def _fatal_cgroups() -> list[Path]:
     """The cgroups at whose limit the proxy would die too: the nearest group, and all above it."""
-    path = oom.own_cgroups().get("")
+    path = cgroups.own_cgroups().get("")
     if path is None:
         return []
-    levels = [oom.CGROUPS / each for each in (Path(path), *Path(path).parents)]
+    levels = [cgroups.CGROUPS / each for each in (Path(path), *Path(path).parents)]
     for index, level in enumerate(levels):
         with suppress(OSError):
             if (level / "memory.oom.group").read_text().strip() == "1":

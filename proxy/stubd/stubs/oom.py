@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-CGROUPS = Path("/sys/fs/cgroup")
+from stubd.base.cgroups import CGROUPS, own_cgroups
+
 _HOST_COUNTER = Path("/proc/vmstat")
 _COUNT = re.compile(r"^oom_kill (\d+)", re.MULTILINE)
 _SAMPLES = 3  # a big process takes a while to die, so an older count is the one to beat
@@ -47,16 +48,6 @@ class OomKills:
         oldest = min(self._counts, default=None)
         self.sample()
         return oldest is not None and self._counts[-1] > oldest
-
-
-def own_cgroups() -> dict[str, str]:
-    """This process's path in each hierarchy, by its controllers. Version 2 has the key ""."""
-    try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return {}
-    fields = (line.split(":", 2) for line in lines)
-    return {controllers: path.lstrip("/") for _, controllers, path in fields}
 
 
 def _counters() -> Iterator[Path]:

@@ -51,6 +51,7 @@ class Stub(Workload):
         self.stage = Stage.STARTING
         self.args: dict[str, str] = {}
         self.facts: dict[str, Any] = {}  # its interpreter, and the class's optional hooks
+        self.thread_count = 1  # as the stub was last told
         self.responsive = True
         self.awaits_turn = True  # to import or to initialize; no time limit runs meanwhile
         self.crash: Crash | None = None
@@ -189,6 +190,12 @@ class Stub(Workload):
 
     def set_verbose(self) -> None:
         self.link.send((messages.SET_VERBOSE, self.model.supervisor.settings.log_verbose > 0))
+
+    def follow_thread_budget(self) -> None:
+        """Tells a ready stub its model's thread count, which it takes up between two batches."""
+        if self.stage is Stage.READY and self.thread_count != self.model.thread_count:
+            self.thread_count = self.model.thread_count
+            self.link.send((messages.SET_THREADS, self.thread_count))
 
     def tell_sequence_expired(self, correlation_id: int | str) -> None:
         if "sequence_expired" in self.facts["hooks"]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
+from stubd.base.cgroups import usable_cores
 from stubd.base.settings import Settings
 from stubd.base.spinning import Polling
 from stubd.config.limits import Limits
@@ -38,6 +40,8 @@ class Supervisor:
         self.memory = memory
         self.gateway = gateway
         self.gpu_count = count_gpus()
+        self.cores = usable_cores()
+        self.physical_cores: int = psutil.cpu_count(logical=False) or self.cores
         self.stubs: set[Stub] = set()  # every live one
         self.environments = Environments(settings)
         self.forkers = Forkers()
@@ -62,6 +66,7 @@ class StubOwner(Model):
 
     environment: Environment
     limits: Limits
+    thread_count = 1  # for each instance; see `share_cores`
 
     def __init__(
         self,
@@ -81,4 +86,12 @@ class StubOwner(Model):
         self.is_debugged = name in supervisor.settings.debug
         self.stubs: set[Stub] = set()  # every live process: starting and retiring ones too
         # Hundreds of stubs that import at once would keep the proxy from its probes.
-        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * len(os.sched_getaffinity(0)))
+        self.starting_places = asyncio.Semaphore(_STARTS_A_CORE * supervisor.cores)
+
+    def share_cores(self, instances: int) -> None:
+        """Divides the cores among this many instances, for the stubs that run and those to come."""
+        # Two threads of a matrix product gain nothing from sharing one physical core.
+        share = min(self.supervisor.cores // max(instances, 1), self.supervisor.physical_cores)
+        self.thread_count = self.limits.threads or max(share, 1)
+        for stub in self.stubs:
+            stub.follow_thread_budget()

@@ -14,6 +14,7 @@ from stubd_stub.api.errors import TritonModelException
 Config = dict[str, Any]
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _APPLIED_BY_THE_SERVER = (
+    "BATCH_BY_SIZE",
     "EXECUTE_TIMEOUT_SECONDS",
     "EXECUTION_ENV_PATH",
     "FORCE_CPU_ONLY_INPUT_TENSORS",
@@ -23,6 +24,7 @@ _APPLIED_BY_THE_SERVER = (
     "MAX_MEMORY_MB",
     "MAX_REQUESTS",
     "SPARE_INSTANCES",
+    "THREADS_PER_INSTANCE",
 )
 _ON_BY_DEFAULT = "input_pinned_memory", "output_pinned_memory"  # so no sign that a user wants them
 
@@ -64,7 +66,7 @@ class BackendOptions:
         return as_switch(name, self.text(name, str(default)))
 
     def thread_count(self, *names: str) -> int:
-        """The first of these parameters above 0, or else this instance's share of the cores."""
+        """The first of these parameters above 0, or else 0, for the thread budget to decide."""
         for name in names:
             value = self.text(name, "0")
             if not value.isdecimal():
@@ -73,12 +75,7 @@ class BackendOptions:
                 )
             if int(value):
                 return int(value)
-        instances: int = sum(
-            group["count"] * max(len(group["gpus"]), 1)
-            for group in self.config["instance_group"]
-            if not group["passive"]
-        )
-        return max(len(os.sched_getaffinity(0)) // max(instances, 1), 1)
+        return 0
 
     def graph_level(self) -> int:
         self._read.add("optimization.graph.level")

@@ -103,7 +103,7 @@ def test_mutual_tls_implies_tls():
 
 @pytest.mark.parametrize(("cores", "loads"), [(1, 4), (8, 16)])
 def test_twice_as_many_models_load_at_once_as_there_are_cores(monkeypatch, cores, loads):
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(cores)))
+    monkeypatch.setattr("stubd.base.settings.usable_cores", lambda: cores)
     assert Settings().model_load_thread_count == loads
 
 

@@ -15,9 +15,10 @@ LIMIT = 4096 * MIB
 IN_FOLDER = """
 import pathlib, sys
 from stubd.cli.main import main
-from stubd.stubs import oom
+from stubd.base import cgroups
 
-oom.CGROUPS, oom.own_cgroups = pathlib.Path(sys.argv.pop(1)), lambda: {"": "pod/container"}
+cgroups.CGROUPS = pathlib.Path(sys.argv.pop(1))
+cgroups.own_cgroups = lambda: {"": "pod/container"}
 main()
 """
 

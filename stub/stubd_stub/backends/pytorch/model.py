@@ -16,6 +16,7 @@ from stubd_stub.backends.options import BackendOptions, Config
 from stubd_stub.backends.pytorch.naming import arguments_by_input, is_text, results_by_output
 from stubd_stub.backends.pytorch.programs import Program, find_program, load_program
 from stubd_stub.backends.signature import Port, Ports, complete, state_outputs, supplied_by_server
+from stubd_stub.threads import thread_budget
 
 
 class TritonPythonModel(FrameworkModel):
@@ -28,9 +29,11 @@ class TritonPythonModel(FrameworkModel):
 
     def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports | None:
         config = options.config
-        torch.set_num_threads(options.thread_count("INTRA_OP_THREAD_COUNT", "NUM_THREADS"))
+        if threads := options.thread_count("INTRA_OP_THREAD_COUNT", "NUM_THREADS"):
+            torch.set_num_threads(threads)
         torch.set_num_interop_threads(
             options.thread_count("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS")
+            or thread_budget.count
         )
         torch.backends.cudnn.enabled = not options.switch("DISABLE_CUDNN", False)
         self._is_optimized = not options.switch("DISABLE_OPTIMIZED_EXECUTION", False)

@@ -10,6 +10,7 @@ import stat
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
+from pathlib import Path
 from time import monotonic
 
 import orjson
@@ -82,7 +83,7 @@ def _is_json_object(text: str) -> bool:
     return False
 
 
-class _Handler(logging.Handler):
+class LogWriter(logging.Handler):
     """Writes to a descriptor: at once if that is a file, and otherwise through a backlog."""
 
     def __init__(self, descriptor: int, queue: Backlog) -> None:
@@ -105,10 +106,10 @@ class _Handler(logging.Handler):
             self.write(self.format(record) + "\n", getattr(record, "instance", ""))
         return True
 
-    def write(self, text: str, instance: str = "") -> None:
+    def write(self, text: str, instance: str = "", entries: int = 1) -> None:
         data = text.encode(errors="backslashreplace")
         if self._may_block or not self._backlog.is_empty:
-            self._backlog.add(partial(self._write_all, data), len(data), instance)
+            self._backlog.add(partial(self._write_all, data), len(data), instance, entries)
         else:
             began = monotonic()
             self._write_all(data)
@@ -133,10 +134,10 @@ def _wait_for_room(descriptor: int) -> None:
 def write_to_stdout(text: str) -> None:
     """Prints without blocking. If the log goes to stdout too, the two stay in order."""
     for handler in log.handlers:
-        if isinstance(handler, _Handler) and os.path.sameopenfile(handler.descriptor, 1):
+        if isinstance(handler, LogWriter) and os.path.sameopenfile(handler.descriptor, 1):
             handler.write(text)
             return
-    _Handler(1, Backlog(_report_loss)).write(text)
+    LogWriter(1, Backlog(_report_loss)).write(text)
 
 
 def call_handlers_in_background() -> None:
@@ -164,6 +165,11 @@ def _call_handlers(record: logging.LogRecord) -> None:
     log.callHandlers(record)
 
 
+def open_log(path: Path | None) -> int:
+    """Returns a descriptor that appends to the file, or standard error if there is no path."""
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if path else 2
+
+
 def configure_log(settings: Settings) -> None:
     def wanted(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.ERROR:
@@ -172,9 +178,7 @@ def configure_log(settings: Settings) -> None:
             return settings.log_warning
         return settings.log_info if record.levelno >= logging.INFO else settings.log_verbose > 0
 
-    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    descriptor = os.open(settings.log_file, flags, 0o666) if settings.log_file else 2
-    handler = _Handler(descriptor, backlog)
+    handler = LogWriter(open_log(settings.log_file), backlog)
     handler.setFormatter(_Formatter(settings))
     handler.addFilter(wanted)
     log.setLevel(logging.DEBUG)

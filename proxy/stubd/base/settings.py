@@ -210,6 +210,8 @@ class _Logs:
     log_error: Annotated[bool, "log errors"] = True
     log_format: Annotated[Literal["default", "ISO8601", "json"], "how lines look"] = "default"
     log_file: Annotated[Path | None, "a file to log to instead of the terminal"] = None
+    access_log: Annotated[bool, "log a line for each inference request"] = False
+    access_log_file: Annotated[Path | None, "write those lines to this file instead"] = None
     trace_config: Annotated[list[str], "a setting, as [MODE,]KEY=VALUE"] = field(
         default_factory=list
     )
@@ -224,6 +226,7 @@ class Settings(_Models, _Editing, _Server, _Limits, _Http, _Grpc, _Upstream, _Me
         self.grpc_address = self.grpc_address or self.host
         self.metrics_address = self.metrics_address or self.http_address
         self.exit_on_error &= not self.watch  # the next edit may mend the model
+        self.access_log |= self.access_log_file is not None
         self.http_use_ssl |= self.http_use_ssl_mutual
         self.grpc_use_ssl |= self.grpc_use_ssl_mutual
         if not self.model_load_thread_count:

@@ -14,7 +14,17 @@ from stubd.repository.cloud.urls import is_url
 
 _TYPES = get_type_hints(Settings)
 # There are no listeners, and the log and the terminal are the program's own.
-_WITHOUT_EFFECT = ("http", "grpc", "metrics", "host", "cors", "api_keys", "log_", "debug")
+_WITHOUT_EFFECT = (
+    "http",
+    "grpc",
+    "metrics",
+    "host",
+    "cors",
+    "api_keys",
+    "log_",
+    "access_log",
+    "debug",
+)
 _KEYWORDS = [
     name
     for name in _TYPES

@@ -14,7 +14,7 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
-from stubd.base.errors import ModelError, Rejection, ServingError
+from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
 from stubd.base.tasks import Progress
 from stubd.config.reading import read_labels
@@ -124,13 +124,13 @@ class Model(ABC):
             self.progress.notify()
         statistics = self.statistics
         statistics.last_ns = now_ns = monotonic_ns()
+        if now_ns >= statistics.slice_end_ns:
+            statistics.begin_slice(now_ns)
         if response.error is None and not request.failed:
-            statistics.successes += 1
             statistics.rows += request.rows
-            statistics.success_ns += now_ns - request.received_ns
+            statistics.recent_ns.append(now_ns - request.received_ns)
         else:
-            statistics.failures[_failure_reason(response.error)] += 1
-            statistics.fail_ns += now_ns - request.received_ns
+            statistics.record_failure(response.error, now_ns - request.received_ns)
 
     @abstractmethod
     def _run(self, request: Request) -> None: ...
@@ -181,11 +181,3 @@ class Model(ABC):
 
 def _described(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
     return [{"name": spec.name, "datatype": spec.datatype, "shape": spec.shape} for spec in specs]
-
-
-def _failure_reason(error: ServingError | None) -> str:
-    if isinstance(error, Rejection):
-        return "REJECTED"
-    if error is not None and error.code in (Code.CANCELLED, Code.DEADLINE_EXCEEDED):
-        return "CANCELED"
-    return "BACKEND" if error is None or isinstance(error, ModelError) else "OTHER"

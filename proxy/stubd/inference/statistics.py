@@ -9,18 +9,28 @@ from itertools import pairwise, product
 from operator import add
 from typing import Any
 
+from stubd.base.errors import ModelError, Rejection, ServingError
 from stubd.inference.request import Request
+from stubd.inference.traffic import LastMinute, Latencies, Totals
+from stubd_shm.codes import Code
 
 # In ns: a batch taken, `execute` called, returned, outputs packed.
 Times = tuple[int, int, int, int]
 COMPUTE_PHASES = ("compute_input", "compute_infer", "compute_output")
 FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 _MOST_RECENT = 64
+_LONGEST_ERROR = 500
 
 
 class Statistics:
     def __init__(self) -> None:
-        self.successes = self.success_ns = self.fail_ns = self.rows = 0
+        self.latencies = Latencies()  # of the requests that succeeded
+        self.recent_ns = self.latencies.recent
+        self.slice_end_ns = 0  # from then on, call `begin_slice` before counting anything
+        self._last_minute = LastMinute(time.monotonic_ns())
+        self._errors = self._executions = self._executed_rows = 0
+        self._last_error: tuple[str, float] | tuple[None, None] = None, None  # its text and time
+        self.fail_ns = self.rows = 0
         self.failures: Counter[str] = Counter()  # by reason
         self.last_ns = 0
         self.queue_ns = 0
@@ -33,6 +43,8 @@ class Statistics:
         self.watchers: set[Callable[[Request, Times], None]] = set()
 
     def record_batch(self, requests: Sequence[Request], times: Times) -> None:
+        if times[3] >= self.slice_end_ns:
+            self.begin_slice(times[3])
         rows = 0
         for request in requests:
             rows += request.rows
@@ -44,16 +56,42 @@ class Statistics:
             for watcher, request in product(self.watchers, requests):
                 watcher(request, times)
 
+    def record_failure(self, error: ServingError | None, took_ns: int) -> None:
+        """`error` is None for a stream that ended well after it had sent an error."""
+        self.failures[_failure_reason(error)] += 1
+        self.fail_ns += took_ns
+        self._errors += 1
+        text = error.message if error else "the model sent an error in the middle of a stream"
+        self._last_error = text[:_LONGEST_ERROR], time.time()
+
+    def begin_slice(self, now_ns: int) -> None:
+        self.slice_end_ns = self._last_minute.begin_slice(now_ns, self._totals())
+
+    def traffic(self) -> dict[str, Any]:
+        """The last minute's figures, and the last error however old it is."""
+        text, when = self._last_error
+        figures = self._last_minute.summary(time.monotonic_ns(), self._totals())
+        return figures | {"last_error": text, "last_error_time": when}
+
+    def _totals(self) -> Totals:
+        self._add_up_all()
+        return Totals(self.latencies.fold(), self._errors, self._executions, self._executed_rows)
+
+    def _add_up_all(self) -> None:
+        for size in list(self._recent):
+            self._add_up(size)
+
     def _add_up(self, size: tuple[int, int]) -> None:
         recent = self._recent.pop(size)
+        self._executions += len(recent)
+        self._executed_rows += len(recent) * size[0]
         more = len(recent), *map(sum, zip(*recent, strict=True))
         self._sums[size] = list(map(add, self._sums[size], more))
 
     @property
     def _batches(self) -> dict[tuple[int, int], list[int]]:
         """By the rows and requests of a batch: the executions, then the time in each phase."""
-        for size in list(self._recent):
-            self._add_up(size)
+        self._add_up_all()
         return {
             size: [count, *(end - start for start, end in pairwise(times))]
             for size, (count, *times) in self._sums.items()
@@ -61,7 +99,17 @@ class Statistics:
 
     @property
     def executions(self) -> int:
-        return sum(totals[0] for totals in self._batches.values())
+        return self._totals().executions
+
+    @property
+    def successes(self) -> int:
+        return int(self.latencies.fold()[-1])
+
+    @property
+    def usual_execute_seconds(self) -> float | None:
+        """The mean time of a batch of the size that is slowest. None until one has finished."""
+        means = (sum(phases) / count for count, *phases in self._batches.values())
+        return max(means) / 1e9 if self.executions else None
 
     def durations(self) -> dict[str, tuple[int, int]]:
         """Returns each phase's requests and total ns. A batch's time counts for every request."""
@@ -71,7 +119,7 @@ class Statistics:
             for index in range(1 + len(COMPUTE_PHASES))
         )
         return {
-            "success": (self.successes, self.success_ns),
+            "success": (self.successes, self.latencies.total_ns),
             "fail": (self.failures.total(), self.fail_ns),
             "queue": (computed + self.cache_hits, self.queue_ns),
             **{phase: (computed, ns) for phase, ns in zip(COMPUTE_PHASES, phases, strict=True)},
@@ -102,3 +150,11 @@ class Statistics:
             "batch_stats": batch_stats,
             "memory_usage": [],
         }
+
+
+def _failure_reason(error: ServingError | None) -> str:
+    if isinstance(error, Rejection):
+        return "REJECTED"
+    if error is not None and error.code in (Code.CANCELLED, Code.DEADLINE_EXCEEDED):
+        return "CANCELED"
+    return "BACKEND" if error is None or isinstance(error, ModelError) else "OTHER"

@@ -16,13 +16,15 @@ from stubd.inference.model import Model
 from stubd.inference.request import Request
 from stubd.inference.statistics import FAILURE_REASONS, Times
 from stubd.inference.status import InstanceStatus
+from stubd.inference.traffic import HISTOGRAM_SECONDS
 from stubd.memory.tensor_memory import TensorMemory
 from stubd.metrics.custom import CustomMetrics
 from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Labels, Page
-from stubd.metrics.families import FIRST_RESPONSE, PHASES
+from stubd.metrics.families import FIRST_RESPONSE, PHASES, REQUEST_DURATION
 from stubd.metrics.latencies import Summaries, first_response_bounds, time_first_response
 from stubd.metrics.options import MetricsOptions
+from stubd.metrics.request_times import RequestTimes
 
 
 class Collector:
@@ -40,12 +42,16 @@ class Collector:
         self._options = MetricsOptions.parse(settings.metrics_config)
         self._summaries: WeakKeyDictionary[Model, Summaries] = WeakKeyDictionary()
         self._first_responses: WeakKeyDictionary[Model, Histogram] = WeakKeyDictionary()
+        self._request_times = RequestTimes()
         self._cpu_percent = psutil.cpu_percent()  # each call measures since the one before
         self._next_sample_ns = 0
 
     def add_layers(self, model: Model, cache: Callable[[Request], None] | None) -> None:
         """Adds a model's metrics layers and its cache layer, timed if summaries are on."""
         bounds = first_response_bounds(model.config)
+        if self._settings.access_log:
+            model.layers.append(self._request_times.watch)
+            model.statistics.watchers.add(self._request_times.on_executed)
         if self._options.histogram_latencies and model.decoupled:
             histogram = self._first_responses[model] = Histogram(bounds)
             model.layers.append(partial(time_first_response, histogram))
@@ -109,6 +115,10 @@ class Collector:
     def _add_latencies(self, page: Page, model: Model, labels: Labels) -> None:
         durations = model.statistics.durations()
         durations["request"] = durations["success"]
+        histogram = Histogram(HISTOGRAM_SECONDS)
+        histogram.counts = model.statistics.latencies.histogram()
+        histogram.total = durations["success"][1] / 1e9
+        page.histogram(REQUEST_DURATION, labels, histogram)
         if self._options.counter_latencies:
             for phase in PHASES:
                 page.value(f"nv_inference_{phase}_duration_us", labels, durations[phase][1] // 1000)

@@ -3,6 +3,7 @@
 from stubd.inference.statistics import COMPUTE_PHASES
 
 FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
+REQUEST_DURATION = "stubd_request_duration_seconds"
 
 _PHASES = {
     "request": "from the arrival of a successful request to its last response",
@@ -64,4 +65,5 @@ BUILT_IN = {
     **{name: ("gauge", text) for name, text in _GAUGES.items()},
     **{name: ("summary", text) for name, text in _SUMMARIES.items()},
     FIRST_RESPONSE: ("histogram", "Milliseconds from a request's arrival to its first response"),
+    REQUEST_DURATION: ("histogram", "Seconds from the arrival of a successful request to its end"),
 }

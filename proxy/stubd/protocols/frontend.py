@@ -17,6 +17,7 @@ from stubd.base.tasks import Progress
 from stubd.inference.envelope import Parameters
 from stubd.inference.gateway import Gateway, ModelInfo
 from stubd.memory.tensor_memory import TensorMemory
+from stubd.protocols.access_log import AccessLog
 from stubd.protocols.admission import Admission
 from stubd.protocols.compression import Declared, inflate
 from stubd.protocols.converter import Converter
@@ -41,6 +42,7 @@ class Frontend:
         self.admission = Admission(self.settings)
         self.keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
         self.slicer = Slicer()
+        self.access_log = AccessLog(settings, self.loop) if settings.access_log else None
         self.date_field = _date_field()
         self.is_closed = False  # the time for its clients to finish is over
         self.patience: float | None = None  # once it is stopping: see `ClientConnection.wind_down`

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -7,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
 from tests.support.models import model, signature
@@ -81,11 +81,10 @@ def test_a_model_has_its_metrics_from_the_load_on_spelt_as_triton_does(server):
     assert value(server, "nv_model_load_duration_secs", model="idle") > 0
 
 
-def test_summaries_and_histograms_are_off_by_default(server):
-    assert {each.type for each in text_string_to_metric_families(page(server))} == {
-        "counter",
-        "gauge",
-    }
+def test_the_latency_histogram_is_the_only_distribution_that_is_on_by_default(server):
+    assert re.findall(r"# TYPE (\w+) (?:summary|histogram)", page(server)) == [
+        "stubd_request_duration_seconds"
+    ]
 
 
 def test_requests_rows_and_times_agree_with_the_statistics(server):

@@ -12,6 +12,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.schemas import service_pb
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
 from stubd.inference.request import Response
+from stubd.protocols.access_log import AccessEntry
 from stubd.protocols.client_request import ClientRequest
 from stubd.protocols.decode_cache import LONGEST_KEY_BYTES, Decoded
 from stubd.protocols.grpc.messages import (
@@ -39,6 +40,8 @@ class _GrpcRequest(ClientRequest):
         ClientRequest.__init__(self, rpc.connection.frontend)
         self.rpc = rpc
         self.refusal_of_streams = rpc.refusal_of_streams
+        if access_log := self.frontend.access_log:
+            rpc.log_entry = access_log.begin("grpc", rpc.connection, self)
 
     def read(self, message: Bytes) -> bool:
         """Takes what the message asks for. Returns False if it needs `submit_in_steps` for that."""
@@ -141,6 +144,7 @@ class _InferRpc(Rpc):
     is_half_closed: bool = False
     deadline_ns: int = 0
     outbox: JobQueue | None = None  # from the first response that needs one
+    log_entry: AccessEntry | None = None  # of its latest request
     refusal_of_streams: ClassVar[str] = (
         "ModelInfer RPC doesn't support models with decoupled transaction policy. Use "
         "ModelStreamInfer."
@@ -181,6 +185,18 @@ class _InferRpc(Rpc):
         self.outbox = self.outbox or JobQueue(self.connection.frontend.slicer)
         # Even on a call that has ended: `deliver` gives back what its request holds.
         self.outbox.add(steps, size, self.fail, lambda: True)
+
+    def refuse(self, error: ServingError) -> None:
+        self._log_error(error)
+        Rpc.refuse(self, error)
+
+    def fail(self, error: ServingError) -> None:
+        self._log_error(error)
+        Rpc.fail(self, error)
+
+    def _log_error(self, error: ServingError) -> None:
+        if not self.is_finished and (access_log := self.connection.frontend.access_log):
+            (self.log_entry or access_log.begin("grpc", self.connection)).end(error)
 
     def on_abandoned(self) -> None:
         self.connection.frontend.slicer.for_each(self.requests, _GrpcRequest.cancel)

@@ -91,9 +91,9 @@ class Rpc:
 
     def begin(self, half_closed: bool) -> None:
         if self.metadata.keys is not None and self._lacks_key():
-            return self._finish(_status(no_valid_key()), self.metadata.refusal_head)
+            return self.refuse(no_valid_key())
         if self.metadata.refusal is not None:
-            return self._finish(_status(self.metadata.refusal), self.metadata.refusal_head)
+            return self.refuse(self.metadata.refusal)
         if self.metadata.timeout is not None:
             error = ServingError("Deadline Exceeded", Code.DEADLINE_EXCEEDED)
             loop = self.connection.frontend.loop
@@ -101,6 +101,10 @@ class Rpc:
         if half_closed:
             self.receive(b"", 0, 0, True)
         return None
+
+    def refuse(self, error: ServingError) -> None:
+        """Ends a call for what its headers say."""
+        self._finish(_status(error), self.metadata.refusal_head)
 
     def _lacks_key(self) -> bool:
         keys, headers = self.metadata.keys, self.metadata.headers

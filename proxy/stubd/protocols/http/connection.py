@@ -7,6 +7,7 @@ import select
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
 from stubd.inference.request import Request
+from stubd.protocols.access_log import AccessEntry
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.http.answers import JSON, answer_head, error_json
 from stubd.protocols.http.head import (
@@ -40,6 +41,7 @@ class HttpConnection(RequestReader):
         self._has_probed = False  # see `_probe_client`
         self._stream: list[bytes] = []
         self.request: Request | None = None  # cancelled if the client goes
+        self.log_entry: AccessEntry | None = None  # of the latest inference request
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -174,6 +176,8 @@ class HttpConnection(RequestReader):
             self._send_error(error, self._head, JSON)
 
     def _send_error(self, error: ServingError, head: Head | None, fields: bytes) -> None:
+        if access_log := self.frontend.access_log:
+            access_log.on_http_error(self, head, error)
         body = head.error_body(error) if head else error_json(error)
         if isinstance(error, HttpError):
             self.reply(error.status, fields + error.fields, body)

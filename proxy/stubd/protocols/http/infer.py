@@ -51,6 +51,8 @@ class HttpRequest(ClientRequest):
         ClientRequest.__init__(self, connection.frontend, name, version)
         self.connection = connection
         self.head = head
+        if access_log := self.frontend.access_log:
+            connection.log_entry = access_log.begin("http", connection, self)
 
     def backlog(self) -> int:
         return self.connection.backlog()

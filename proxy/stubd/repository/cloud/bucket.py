@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from stubd.repository.cloud.urls import MANAGED_IDENTITY, locate
 from stubd_shm.codes import Code
 
 _CHUNK_BYTES = 16 << 20
+_LONGEST_UPDATE = timedelta(hours=1)  # from the start of one file's upload to that of another
 # What the stores call the facts that change with an object's content.
 _MARKS = ("ETag", "LastModified", "generation", "etag", "last_modified", "mtime")
 
@@ -34,6 +36,7 @@ class Bucket:
         self.given_up = threading.Event()
         self._store: Any = None  # until a listing has shown which way to sign in works
         self._refused: set[str] = set()
+        self._has_warned = False
 
     def objects(self, model: str = "") -> Objects:
         """Lists the repository, or one model. No path that it returns can lead out of a folder."""
@@ -57,6 +60,37 @@ class Bucket:
                 if not (stamp and stamp.size):  # some tools mark a folder with an empty object
                     objects[parent] = None
         return objects
+
+    def unfinished_uploads(self, model: str) -> list[str]:
+        """The keys of a model's large files that are still on their way. Only S3 lists those.
+
+        An abandoned upload stays listed for ever, so one counts only if it is newer than the
+        object that it would replace, and began at about the time of the model's newest object.
+        """
+        if self._location.protocol != "s3":
+            return []
+        root = f"{self._location.path}/{model}"
+        bucket, _, prefix = root.partition("/")
+        try:
+            listing = self._store.call_s3(
+                "list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/"
+            )
+        except Exception as error:  # it needs a permission of its own, and some stores lack it
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(f"cannot wait for large uploads to {self.url}: {error}")
+            return []
+        if not (uploads := listing.get("Uploads")):
+            return []
+        with self._explained(f"list {self.url}/{model}"):
+            found = _list(self._store, root)
+        times = {key: time for key, about in found.items() if (time := about.get("LastModified"))}
+        return [
+            upload["Key"]
+            for upload in uploads
+            if (began := upload["Initiated"]) >= times.get(f"{bucket}/{upload['Key']}", began)
+            and began > max(times.values(), default=began) - _LONGEST_UPDATE
+        ]
 
     def download(self, path: str, size: int, target: Path) -> None:
         with self._explained(f"copy {self.url}/{path}"), target.open("wb") as copy:

@@ -41,8 +41,11 @@ class Mirrors:
 
     async def refresh(self, *, fetch_all: bool = False) -> None:
         """Lists every bucket. A model's files can wait for its load, unless they are compared."""
+        keep_copies = self._settings.model_control_mode != "poll"
+        # Nobody tells a poll that an upload is over.
+        quiet_seconds = self._settings.repository_poll_secs if fetch_all else None
         for mirror in self._mirrors.values():
-            await mirror.list_models(keep_copies=self._settings.model_control_mode != "poll")
+            await mirror.list_models(keep_copies=keep_copies, quiet_seconds=quiet_seconds)
             # A sidecar reads every config, to tell its own models from Triton's.
             if (fetch_all or self._settings.upstream) and not mirror.problem:
                 await asyncio.gather(*(_try_fetch(mirror, name) for name in list(mirror.listed)))

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 from unittest import mock
@@ -67,13 +68,25 @@ class Bucket:
     def put_key(self, key, content):
         self._send("PUT", f"/{key}", content.encode() if isinstance(content, str) else content)
 
+    def begin_upload(self, name, path, content):
+        """Uploads in parts, as tools do with a large file. Gives a function that completes it."""
+        key = f"/models/{name}/{path}"
+        upload = (
+            "?uploadId="
+            + re.search("<UploadId>(.*?)<", self._send("POST", key, query="?uploads")[1])[1]
+        )
+        tag = self._send("PUT", key, content.encode(), f"{upload}&partNumber=1")[0]["ETag"]
+        part = f"<Part><PartNumber>1</PartNumber><ETag>{tag}</ETag></Part>"
+        body = f"<CompleteMultipartUpload>{part}</CompleteMultipartUpload>"
+        return lambda: self._send("POST", key, body.encode(), upload)
+
     def delete(self, name, paths):
         for path in paths:
             self._send("DELETE", f"/models/{name}/{path}")
 
     def publish(self):
         rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": "*"}
-        self._send("PUT", "?policy", json.dumps({"Statement": [rule]}).encode())
+        self._send("PUT", "", json.dumps({"Statement": [rule]}).encode(), "?policy")
 
     def switch(self, kind):
         return self._switches / f"{kind}-{self.name}"
@@ -86,14 +99,21 @@ class Bucket:
         before = self.asked(self.name)
         wait_until(lambda: self.asked(self.name) >= before + 3, "three more listings")
 
-    def _send(self, method, path, body=b""):
+    def hold_listings(self, after):
+        """Lets so many listings of the whole repository pass, and waits until the next is held."""
+        scratch, name = Scratch(self._switches), f"listings-{self.name}"
+        with self.switch("listings").open("a") as switch:
+            switch.write("pass\n" * after)
+        passes = scratch.marks(name).count("pass")
+        wait_until(lambda: scratch.marks(name).count("came") > passes, "a listing to be held")
+
+    def _send(self, method, path, body=b"", query=""):
         connection = HTTPConnection("127.0.0.1", self._port, timeout=60)  # it leaves `..` alone
         headers = {"Authorization": "AWS dummy:dummy", "Content-Type": "application/octet-stream"}
-        connection.request(
-            method, quote(f"/{self.name}{path}", "/?" if path == "?policy" else "/"), body, headers
-        )
-        assert connection.getresponse().status < 300
-        connection.close()
+        connection.request(method, quote(f"/{self.name}{path}") + query, body, headers)
+        with closing(connection), connection.getresponse() as response:
+            assert response.status < 300
+            return response.headers, response.read().decode()
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +191,30 @@ def test_polling_follows_new_changed_and_deleted_models(serve, bucket):
     wait_until(lambda: server.is_ready("new"), "the new model")
     bucket.delete("m", reader(1, 1))
     wait_until(lambda: not server.is_ready("m"), "the deleted model to go")
+
+
+def test_polling_waits_for_the_end_of_an_update(serve, bucket):
+    bucket.put("m", reader(1, 1))
+    server = serve(bucket.url, *POLL)
+    complete = bucket.begin_upload("m", "1/weights", "2")
+    bucket.put("m", {"1/model.py": reader(2, 2)["1/model.py"]})
+    server.wait_for_log("waits for the upload of models/m/1/weights")
+    bucket.wait_for_polls()
+    complete()
+    wait_until(lambda: ask(server) == [2, 2], "the whole update")
+    assert server.marks("loaded") == ["1 1", "2 2"]
+
+
+def test_polling_takes_no_change_that_only_one_listing_has_shown(serve, bucket):
+    bucket.put("m", reader(1, 1))
+    server = serve(bucket.url, *POLL)
+    bucket.hold_listings(after=0)
+    bucket.put("m", {"1/weights": "2"})
+    bucket.hold_listings(after=1)
+    bucket.put("m", reader(2, 2))
+    bucket.switch("listings").unlink()
+    wait_until(lambda: ask(server) == [2, 2], "the whole update")
+    assert server.marks("loaded") == ["1 1", "2 2"]
 
 
 def test_explicit_mode_copies_only_what_is_loaded_and_afresh_at_each_load(serve, bucket, tmp_path):

@@ -31,6 +31,8 @@ RESPONSE_OVERHEAD_BYTES = 128
 REPORT_CONSUMED_BYTES = 1 << 20
 # The largest module whose bytes the proxy keeps, and the most for modules not yet imported.
 MOST_PINNED_BYTES = 64 << 20
+# In place of a file's state in a stub's report of what it has read: the model writes that file.
+WRITTEN = 0
 # The variable that tells a template what to change before it imports NumPy. Its value is JSON.
 BEFORE_NUMPY = "STUB_BEFORE_NUMPY"
 # The variables with which a user chooses how many threads a numeric library has.

@@ -14,8 +14,10 @@ if __name__ == "__main__":
     sys.path += sys.argv[2:]
 
     from stubd_stub.before_numpy import changes_applied
+    from stubd_stub.reads import watch_reads
     from stubd_stub.threads import thread_budget
 
+    watch_reads()
     with changes_applied():
         thread_budget.install()
         from stubd_stub.main import main

@@ -28,6 +28,7 @@ from stubd_stub.loading import complete_config, import_model_class
 from stubd_stub.pinning import pin_modules
 from stubd_stub.process import exit_now
 from stubd_stub.readiness import answer_readiness
+from stubd_stub.reads import report_reads
 from stubd_stub.responder import Responder
 from stubd_stub.threads import thread_budget
 from stubd_stub.tracebacks import headline, location, model_traceback
@@ -100,6 +101,7 @@ class Runner:
         context.startup_threads = frozenset(threading.enumerate())
         context.serving = True
         self._health.enter(StubState.IDLE, monotonic_ns())
+        report_reads(self._connection.tell)
         self._link.send((messages.INITIALIZED, not _SPAWNING_MODULES.isdisjoint(sys.modules)))
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:

@@ -9,15 +9,17 @@ from pathlib import Path
 
 from stubd.base.faults import as_serving_error
 
-# Cached bytecode, hidden files, and what editors leave while they save (4913 is Vim's write test).
-_IGNORED = re.compile(r"\..*|__pycache__|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
+# Cached bytecode, Git's files, and what editors leave while they save (4913 is Vim's write test).
+_LITTER = re.compile(r"__pycache__|\.git|.*(\.sw.|\.tmp|\.bak|~|___jb_\w+___)|#.*#|4913")
+_LITTER_OR_HIDDEN = re.compile(rf"\..*|{_LITTER.pattern}")
 _CONFIGS = re.compile(r"config\.pbtxt|configs(/[^/]*\.pbtxt)?")
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 
 Fingerprint = dict[str, tuple[int, int, int]]  # path in the folder -> inode, size, time of change
 
 
-def fingerprint(folder: Path) -> Fingerprint:
+def fingerprint(folder: Path, *, hidden: bool = False) -> Fingerprint:
+    ignored = _LITTER if hidden else _LITTER_OR_HIDDEN
     found: Fingerprint = {}
     seen: set[str] = set()
     for parent, folders, files in os.walk(folder, onerror=_raise_shortage, followlinks=True):
@@ -26,11 +28,11 @@ def fingerprint(folder: Path) -> Fingerprint:
             folders.clear()  # a loop of links, or tens of thousands of installed files
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not _IGNORED.fullmatch(name))
+        folders[:] = sorted(name for name in folders if not ignored.fullmatch(name))
         inside = os.path.relpath(parent, folder)
         found[inside] = (0, 0, 0)  # an empty version folder counts
         for name in files:
-            if not _IGNORED.fullmatch(name) and not _is_cached_bytecode(name, files):
+            if not ignored.fullmatch(name) and not _is_cached_bytecode(name, files):
                 try:
                     status = os.stat(os.path.join(parent, name))
                 except OSError:

@@ -1,7 +1,9 @@
 """The files of one loaded version: its code, which is pinned, and its data, which is watched.
 
 Weights are too large to keep, so a new stub reads whatever is on disk. After each start the pool
-asks whether that may differ from what the other stubs read, and then replaces those too.
+asks whether that may differ from what the other stubs read, and then replaces those too. That
+covers all of the model's folder, and beyond it the files that stubs have read. A stub may also
+first read a file while it serves, and is then compared with the others at once.
 
 A model may also write to its own folder, and that must not restart it. A change is taken for the
 model's own if a file grew by whole lines, as a log does; if the place is written both by the load
@@ -19,13 +21,16 @@ from typing import NamedTuple
 
 from stubd.config.fingerprint import Fingerprint, differences, fingerprint, without_configs
 from stubd.config.layout import is_version_name
+from stubd.instances.read_files import ReadFiles
 from stubd.stubs.pinned_code import PinnedCode
+from stubd.stubs.reads import Reads
 
 _CHECKS_IN_A_ROW = 3
+_MOST_LATE_CHANGES = 3  # a model that finds more is meant to read files that change
 
 
 class Review(NamedTuple):
-    """What has changed on disk since the last check, as paths in the model's folder."""
+    """What has changed on disk since the last check, as paths in the model's folder or absolute."""
 
     edited: list[str]  # code, which stays pinned
     replaced: list[str]  # data that somebody else changed
@@ -42,10 +47,12 @@ class ModelFiles:
         self._marks: Fingerprint = {}  # at the last check
         self._written_by_load: set[str] = set()  # places
         self._streaks: Counter[str] = Counter()  # by place: the checks in a row that saw a change
+        self._read = ReadFiles(self._absolute("."))
+        self._late_changes = 0
 
     async def read_marks(self) -> Fingerprint:
         """The fingerprint of this version's files, without folders, configs or other versions."""
-        marks = without_configs(await asyncio.to_thread(fingerprint, self._folder))
+        marks = without_configs(await asyncio.to_thread(fingerprint, self._folder, hidden=True))
         own = self._version_folder.name
         return {
             path: mark
@@ -67,13 +74,23 @@ class ModelFiles:
         changed = differences(self._marks, marks)
         return sorted(path for path in changed if self._absolute(path) not in self.code.imported)
 
-    async def review(self, at_start: Fingerprint, *, spawns_workers: bool) -> Review:
-        """Checks the files after a stub has started. `at_start` has the marks from just before."""
+    async def review(
+        self, at_start: Fingerprint | None, reads: Reads, *, spawns_workers: bool
+    ) -> Review | None:
+        """Checks the files after a stub has started.
+
+        `at_start` has the marks from just before, or is None for a stub of the load itself.
+        """
+        if at_start is None:
+            self._read.add_start(reads)
+            return None
         edited = [os.path.relpath(path, self._folder) for path in await self.code.edited()]
         marks, before = await self.read_marks(), self._marks
         changed = self.data_changed(marks)
         if spawns_workers:  # those import from the disk, so for them edited code is data
             changed += differences(before, marks).intersection(edited)
+        differing = self._as_data(self._read.add_start(reads))
+        changed += [path for path in differing if path not in marks]  # those have been judged
         self._marks, during = marks, differences(at_start, marks)
         places = {path: _place(path, before) for path in changed}
         self._streaks = Counter({place: self._streaks[place] + 1 for place in places.values()})
@@ -85,7 +102,24 @@ class ModelFiles:
             or self._grew_by_lines(path, before, marks)
         ]
         replaced = sorted(places.keys() - written)
+        if replaced:
+            self._read.forget_late()
         return Review(edited, replaced, written, not during.isdisjoint(replaced))
+
+    def review_late(self, reads: Reads) -> Review | None:
+        """Checks what a serving stub has just read. With a review, every stub must be replaced."""
+        replaced = self._as_data(self._read.add_late(reads))
+        if not replaced or self._late_changes >= _MOST_LATE_CHANGES:
+            return None
+        self._late_changes += 1
+        self._read.forget_late()
+        return Review([], replaced, [], was_during_start=False)
+
+    def _as_data(self, paths: list[str]) -> list[str]:
+        """Leaves out pinned code and configs, and shortens the paths in the model's folder."""
+        data = (path for path in paths if path not in self.code.imported)
+        short = (path.removeprefix(self._absolute(".") + "/") for path in data)
+        return list(without_configs(dict.fromkeys(short, (0, 0, 0))))
 
     def _grew_by_lines(self, path: str, before: Fingerprint, after: Fingerprint) -> bool:
         inode, size, _ = after.get(path, (0, 0, 0))

@@ -264,7 +264,7 @@ class InstancePool:
             await initialize(stub, instance.placement)
             self._start_seconds = self._loop.time() - began
             spawns = stub.facts["spawns_workers"]
-            review = None if marks is None else await files.review(marks, spawns_workers=spawns)
+            review = await files.review(marks, stub.reads, spawns_workers=spawns)
         except BaseException as error:
             if stub is not None and stub.stage is Stage.READY:
                 self._retirements.begin(stub)
@@ -289,8 +289,14 @@ class InstancePool:
             model.notice = notice
             log.warning(f"model '{model.name}': {notice}")
 
-    def _replace_others(self, first: Instance, files: ModelFiles) -> None:
-        """`first` has a stub with other files, so no stub with the old ones may take a request."""
+    def _on_read(self, instance: Instance, stub: Stub) -> None:
+        if stub is instance.stub and (review := self.files.review_late(stub.reads)):
+            self._report(review)
+            self._replace_others(None, self.files)  # this stub may have old files beside the new
+            self._reconcile_soon()
+
+    def _replace_others(self, first: Instance | None, files: ModelFiles) -> None:
+        """A stub has read other files, so only that of `first` may go on taking requests."""
         cause = "files_changed" if files is self.files else "requested"
         if files is not self.files:
             self.files, self._model.notice = files, None
@@ -315,6 +321,7 @@ class InstancePool:
         stub.on_crash = partial(self._on_crash, instance)
         stub.on_worn_out = partial(self._on_worn_out, instance, stub)
         stub.on_responsive = self._reconcile_soon
+        stub.reads.on_added = partial(self._on_read, instance, stub)
         if order is not None and not order.outcome.done():
             order.outcome.set_result(None)
         if stub.crash is not None:

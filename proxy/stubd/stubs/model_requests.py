@@ -29,6 +29,7 @@ class ModelRequests:
         self._methods: dict[str, Callable[..., Any]] = {
             "execute_is_async": stub.allow_overlap,
             "pin_module": stub.code.pin,
+            "files_read": stub.reads.add,
             "load_model": self._load_model,
             "unload_model": lambda name, dependents: control(
                 "unload_model", name, {"unload_dependents": bool(dependents)}

@@ -25,6 +25,7 @@ from stubd.stubs.link import Link, Message
 from stubd.stubs.model_requests import ModelRequests
 from stubd.stubs.pinned_code import PinnedCode
 from stubd.stubs.process import Process
+from stubd.stubs.reads import Reads
 from stubd.stubs.supervisor import StubOwner
 from stubd.stubs.watchdog import Watchdog
 from stubd_shm import messages
@@ -48,6 +49,7 @@ class Stub(Workload):
         supervisor = model.supervisor
         self.name = name
         self.code = code
+        self.reads = Reads()
         self.stage = Stage.STARTING
         self.args: dict[str, str] = {}
         self.facts: dict[str, Any] = {}  # its interpreter, and the class's optional hooks

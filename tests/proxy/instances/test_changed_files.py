@@ -1,10 +1,13 @@
 """The instances of a version agree, however its files are read and whenever they change."""
 
+import os
 import subprocess
+import time
 from itertools import groupby
 
 import pytest
 
+from stubd.stubs.reads import file_time_ns
 from tests.support.commands import stubd
 from tests.support.faults import TWO, kill
 from tests.support.models import model, parameter, signature, write_models
@@ -38,11 +41,11 @@ def reads(expression, **files):
     return {"m": model(READS % expression, signature("INT64") + TWO) | files}
 
 
-def values(server):
+def values(server, name="m"):
     """What the two instances answer, once both are serving."""
 
     def both():
-        answers = [server.infer("m", IN=[0])["OUT"].tolist() for _ in range(8)]
+        answers = [server.infer(name, IN=[0])["OUT"].tolist() for _ in range(8)]
         turns = len(list(groupby(pid for pid, _ in answers)))
         seen = dict(answers)
         return len(seen) == 2 and turns > 2 and seen  # two turns may be a stub and its successor
@@ -50,8 +53,8 @@ def values(server):
     return set(wait_until(both, "both instances to serve").values())
 
 
-def crash_one(server):
-    kill(int(server.infer("m", IN=[0])["OUT"][0]))
+def crash_one(server, name="m"):
+    kill(int(server.infer(name, IN=[0])["OUT"][0]))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +134,106 @@ def test_weights_that_the_model_fetched_itself_are_watched(serve):
     (server.repository / "m/weight").write_text("2")
     crash_one(server)
     assert len(values(server)) == 1, server.log
+
+
+ELSEWHERE = {
+    "outside": ("int((SCRATCH / 'data/weight').read_text())", "scratch/data/weight"),
+    "later_checkpoint": (
+        "int(max(SCRATCH.glob('data/step-*')).read_text())",
+        "scratch/data/step-2",
+    ),
+    "package": ("__import__('library').N", "scratch/data/site-packages/library.py"),
+    # Neither of the next two is opened by Python.
+    "hidden": (
+        "int(os.popen(f'cat {FOLDER}/.cache/weight').read())",
+        "models/hidden/.cache/weight",
+    ),
+    "mapped": ("mapped(SCRATCH / 'data/mapped')", "scratch/data/mapped"),
+}
+MAPS = """
+def mapped(path):
+    import ctypes, mmap
+    mapped.file = mmap.mmap(ctypes.CDLL(None).open(bytes(path), 0), 0, prot=mmap.PROT_READ)
+    return int(mapped.file[:])
+"""
+LAZY = """
+class TritonPythonModel:
+    value = None
+
+    def execute(self, requests):
+        self.value = self.value or int((%s).read_text())
+        return [answer(OUT=[os.getpid(), self.value])]
+"""
+LAZY_PLACES = {
+    "lazy_inside": ("Path(__file__).with_name('weight')", "models/lazy_inside/1/weight"),
+    "lazy_outside": ("SCRATCH / 'data/lazy'", "scratch/data/lazy"),
+}
+# It keeps a count outside its folder, makes a file anew at each start, and reads requests' files.
+BUSY_WITH_FILES = """
+class TritonPythonModel:
+    def initialize(self, args):
+        count = SCRATCH / "data/count"
+        count.write_text(count.read_text() + "+")
+        os.system(f"date +%N >{SCRATCH}/data/made")
+        (SCRATCH / "data/made").read_text()
+        mark("busy started", os.getpid())
+
+    def execute(self, requests):
+        return [answer(OUT=[os.getpid(), int((SCRATCH / "data/input").read_text())])]
+"""
+
+
+@pytest.fixture(scope="module")
+def readers(serve_for_module, tmp_path_factory):
+    """One server, with a model for each case. Its `root` has the folders `models` and `scratch`."""
+    root, config = tmp_path_factory.mktemp("readers"), signature("INT64") + TWO
+    data = dict.fromkeys(["weight", "step-1", "mapped", "lazy", "count"], "1")
+    write_models(root / "scratch", {"data": data | {"site-packages/library.py": "N = 1"}})
+    models = {name: model(MAPS + READS % code, config) for name, (code, _) in ELSEWHERE.items()}
+    models |= {name: model(LAZY % code, config) for name, (code, _) in LAZY_PLACES.items()}
+    models["hidden"][".cache/weight"] = models["lazy_inside"]["1/weight"] = "1"
+    write_models(root / "models", models | {"busy": model(BUSY_WITH_FILES, config)})
+    env = {"TEST_SCRATCH": root / "scratch", "PYTHONPATH": root / "scratch/data/site-packages"}
+    server = serve_for_module(root / "models", env=env)
+    server.root, server.scratch = root, root / "scratch"
+    return server
+
+
+def replace(path, text):
+    """Does so in a tick of the file system's clock in which no stub begins or ends its start."""
+    wait_for_tick()
+    path.with_name("new.tmp").write_text(text)
+    os.replace(path.with_name("new.tmp"), path)
+    wait_for_tick()
+
+
+def wait_for_tick():
+    now = time.time_ns()
+    wait_until(lambda: file_time_ns() > now, "the clock's next tick")
+
+
+@pytest.mark.parametrize("name", ELSEWHERE)
+def test_files_that_a_poll_does_not_see_are_never_mixed(readers, name):
+    replace(readers.root / ELSEWHERE[name][1], "N = 22" if name == "package" else "22")
+    crash_one(readers, name)
+    assert values(readers, name) == {22}, readers.log
+
+
+@pytest.mark.parametrize("name", LAZY_PLACES)
+def test_weights_that_are_first_read_in_execute_are_never_mixed(readers, name):
+    assert readers.infer(name, IN=[0])["OUT"][1] == 1
+    replace(readers.root / LAZY_PLACES[name][1], "22")
+    answers = [readers.infer(name, IN=[0])["OUT"][1] for _ in range(8)]
+    assert answers == sorted(answers) and values(readers, name) == {22}, readers.log
+
+
+def test_a_models_own_files_and_its_requests_files_restart_nothing(readers):
+    for number in range(4):
+        replace(readers.scratch / "data/input", str(number))
+        assert readers.infer("busy", IN=[0])["OUT"][1] == number
+    crash_one(readers, "busy")
+    assert values(readers, "busy") == {3}
+    assert len(readers.marks("busy started")) == 3, readers.log
 
 
 GENERATES = """

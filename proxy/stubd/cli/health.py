@@ -1,4 +1,4 @@
-"""Show the state of every model instance.
+"""Show the state of every model instance, and the last minute's traffic.
 
 The command reads shared memory, so it answers even if
 the server is hung. It exits 0 if all is healthy, 1 if
@@ -21,7 +21,7 @@ from rich.text import Text
 
 from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, print_json
-from stubd.cli.screen import Screen, ago, duration, size, text
+from stubd.cli.screen import Screen, ago, duration, figure, size, text
 from stubd.status.health import FAULTY_STATES, SERVING_STATES, health_of
 from stubd.status.servers import find_servers, no_server_message
 
@@ -30,6 +30,7 @@ _HEADINGS = (
     *("Model", "Instance", "State", "For", "Pid", "Device"),
     *("Requests", "Queue", "Memory", "Restarts", "Last crash"),
 )
+_TRAFFIC_HEADINGS = "Last minute", "Requests/s", "Errors", "p50 ms", "p99 ms", "Batch size"
 _STYLES = {
     **dict.fromkeys([*SERVING_STATES, "healthy"], "green"),
     **dict.fromkeys([*FAULTY_STATES, "unavailable", "degraded", "hung"], "bold red"),
@@ -100,21 +101,54 @@ def _show_server(screen: Screen, server: dict[str, Any]) -> None:
     screen.line(title, _state(server["state"]), text(f" ({', '.join(facts)})", "dim"))
     if server["reason"]:
         screen.line(text(f"It serves nothing: {server['reason']}.", "red"), hang=0)
+    models, upstream_models = server["models"], []
+    if upstream := server["upstream"]:
+        upstream_models = upstream["models"]
+        screen.line(f"Its upstream Triton at {upstream['address']} is ", _state(upstream["state"]))
+    rows = [row for model in models for row in _rows(model, "-")]
+    rows += [row for model in upstream_models for row in _rows(model, "(upstream)")]
     screen.line()
-    models = server["models"]
-    if not models:
+    if rows:
+        screen.table(_HEADINGS, rows, leading=4)
+    else:
         screen.line("No model is loaded.")
-        return
-    screen.table(_HEADINGS, [row for model in models for row in _rows(model)], leading=4)
-    notes = [f"{_name(model)}: {model['reason']}" for model in models if model["reason"]]
-    notes += map(_gpu_note, server["gpus"])
-    crashes = [each["last_crash"] for model in models for each in model["instances"]]
-    if crash := max(filter(None, crashes), key=lambda crash: crash["time"], default=None):
-        notes.append(f"To see the latest crash: stubd crashes {crash['id']}")
-    if notes:
+    # A version that is being replaced shares its figures with its successor.
+    serving = [each for each in (*models, *upstream_models) if each["state"] != "unloading"]
+    if busy := [model for model in serving if model.get("requests_per_second")]:
+        screen.line()
+        screen.table(_TRAFFIC_HEADINGS, map(_traffic_cells, busy), leading=2)
+    if notes := list(_notes(server, [*models, *upstream_models])):
         screen.line()
     for note in notes:
         screen.line(note)
+
+
+def _notes(server: dict[str, Any], models: list[dict[str, Any]]) -> Iterator[str]:
+    if server["upstream"] and server["upstream"]["reason"]:
+        yield f"upstream: {server['upstream']['reason']}"
+    for model in models:
+        name = _name(model)
+        if model["reason"]:
+            yield f"{name}: {model['reason']}"
+        if stalled := [each for each in model["instances"] if each["state"] == "stalled"]:
+            yield from (f"{each['name']}: {each['stall']}" for each in stalled)
+            yield f"To see where: stubd stack {model['name']}"
+            yield f"To end it: stubd restart {model['name']} --force"
+        if model.get("last_error") and model["state"] != "unloading":
+            yield f"{name}: last error, {ago(model['last_error_time'])}: {model['last_error']}"
+    yield from map(_gpu_note, server["gpus"])
+    crashes = [each["last_crash"] for model in models for each in model["instances"]]
+    if crash := max(filter(None, crashes), key=lambda crash: crash["time"], default=None):
+        yield f"To see the latest crash: stubd crashes {crash['id']}"
+
+
+def _traffic_cells(model: dict[str, Any]) -> list[Text | str]:
+    return [
+        _name(model),
+        figure(model["requests_per_second"]),
+        text(model["errors"], "red" if model["errors"] else ""),
+        *(figure(model[key]) for key in ("p50_ms", "p99_ms", "mean_batch_size")),
+    ]
 
 
 def _gpu_note(gpu: dict[str, Any]) -> str:
@@ -134,9 +168,9 @@ def _state(state: str) -> Text:
     return text(state, _STYLES.get(state, ""))
 
 
-def _rows(model: dict[str, Any]) -> Iterator[list[Text | str]]:
+def _rows(model: dict[str, Any], no_instance: str) -> Iterator[list[Text | str]]:
     if not model["instances"]:
-        yield [_name(model), "-", _state(model["state"]), *[""] * (len(_HEADINGS) - 3)]
+        yield [_name(model), no_instance, _state(model["state"]), *[""] * (len(_HEADINGS) - 3)]
     for instance in model["instances"]:
         seconds, memory = instance["state_seconds"], instance["memory_bytes"]
         crash, restarts = instance["last_crash"], instance["restarts"]

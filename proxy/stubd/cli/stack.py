@@ -14,11 +14,11 @@ from typing import Any
 
 from stubd.base.errors import ServingError
 from stubd.cli.common import add_json, add_pid, complain, print_json
-from stubd.cli.py_spy import live_threads
 from stubd.cli.report import show_threads
 from stubd.cli.screen import Screen, duration, text
 from stubd.crashes.stacks import by_interest
 from stubd.status.health import health_of
+from stubd.status.py_spy import live_threads
 from stubd.status.servers import server_with_model
 
 
@@ -55,7 +55,7 @@ def _stubs(name: str, only: str | None, pid: int | None) -> list[dict[str, Any]]
         if instance["pid"] and instance["state"] != "dead"
     ]
     if not stubs:
-        reason = f": {models[0]['reason']}" if models[0]["reason"] else ""
+        reason = f": {models[0]['reason']}" if models and models[0]["reason"] else ""
         raise ServingError(f"model '{name}' has no running stub{reason}")
     if only is not None and only not in (names := [stub["name"] for stub in stubs]):
         raise ServingError(f"model '{name}' has no instance '{only}'. It has {', '.join(names)}.")

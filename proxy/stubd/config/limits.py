@@ -23,6 +23,7 @@ class Limits:
     spares: int
     concurrent_executes: int
     threads: int  # for each instance; 0 leaves it to the thread budget
+    stall_seconds: float  # of one `execute`; below 0, the model's usual time decides
     isolates_errors: bool  # the requests of a batch that raised run again, each alone
     grace_seconds: float  # for a stub that is stopped or does not answer its health flag
 
@@ -53,6 +54,7 @@ class Limits:
             int(number("SPARE_INSTANCES", 0, whole=True)),
             int(number("MAX_CONCURRENT_EXECUTES", 1, whole=True)) or 1,
             int(min(number("THREADS_PER_INSTANCE", 0, whole=True), _MOST_THREADS)),
+            number("STALL_SECONDS", 0 if settings.debug else -1),
             _isolates_errors(config),
             float(python.get("stub-timeout-seconds", 30)),
         )

@@ -23,6 +23,10 @@ class InstanceStatus:
     pid: int | None = None
     segment: str | None = None
     requests: int = 0
+    stall: str | None = None  # why it is stalled
+    batches: int = 0  # that it has been given, and has not finished
+    open_requests: int = 0  # running, or streaming after their `execute` has returned
+    sequences: int = 0  # counted only while it is stopping
     memory_bytes: int = 0
     gpu_pool_bytes: int = 0
 
@@ -34,3 +38,12 @@ class ModelStatus:
     staged: int = 0  # requests that have left the queue, and wait in a stub behind a running batch
     instances: Sequence[InstanceStatus] = ()
     interpreter: str = ""  # that its stubs run in, in words
+
+
+@dataclass(frozen=True)
+class UpstreamStatus:
+    """The Triton behind this server, and those of its models that no local one hides."""
+
+    address: str
+    problem: str | None  # why it cannot be reached
+    absent: Sequence[Mapping[str, Any]]  # its index's rows for the models that are not ready

@@ -43,7 +43,14 @@ def _instances_and_stubs(model: StubModel) -> Iterator[InstanceStatus]:
     for stub in sorted(others, key=lambda stub: (stub.name, stub.process.pid)):
         kind, number = map(stub.args.get, ("model_instance_kind", "model_instance_device_id"))
         state = "starting" if stub.is_starting else "stopping"
-        yield InstanceStatus(name=stub.name, state=state, device=_device(kind, number), **_of(stub))
+        sequences = len(model.dispatcher.sequences_in(stub.seat)) if stub.seat else 0
+        yield InstanceStatus(
+            name=stub.name,
+            state=state,
+            device=_device(kind, number),
+            sequences=sequences,
+            **_of(stub),
+        )
 
 
 def _status(instance: Instance, stub: Stub | None) -> InstanceStatus:
@@ -74,6 +81,9 @@ def _of(stub: Stub) -> dict[str, Any]:
         "pid": stub.process.pid,
         "segment": stub.segment,
         "requests": stub.requests_taken,
+        "stall": stub.watchdog.stall.reason,
+        "batches": len(stub.batches),
+        "open_requests": sum(not request.ended for request in stub.open.values()),
         "memory_bytes": stub.watchdog.memory_bytes,
         "gpu_pool_bytes": stub.link.lent_bytes(on_device=True),
     }

@@ -106,6 +106,7 @@ class Collector:
         if gpu := (instance.device or "").partition(":")[2]:
             labels["gpu"] = gpu  # a group's instances on several GPUs share a name
         page.value("stubd_stub_up", labels, int(instance.is_up))
+        page.value("stubd_stub_stalled", labels, int(instance.stall is not None))
         page.value("stubd_stub_memory_bytes", labels, instance.memory_bytes)
         if self._memory.gpu.pools and self._settings.allow_gpu_metrics:
             page.value("stubd_stub_gpu_pool_bytes", labels, instance.gpu_pool_bytes)

@@ -49,6 +49,7 @@ _GAUGES = {
     "stubd_gpu_memory_total_bytes": "The memory of a GPU that has a pool",
     "stubd_stub_gpu_pool_bytes": "The tensors in GPU pools that the stub holds",
     "stubd_stub_up": "1 while the instance has a stub that responds",
+    "stubd_stub_stalled": "1 while one execute has run far too long, and requests wait for it",
     "stubd_stub_memory_bytes": "The stub's private memory, and the input tensors that it holds",
     "stubd_heap_resident_bytes": "Shared memory that the tensor heap occupies",
 }

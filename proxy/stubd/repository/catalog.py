@@ -13,6 +13,7 @@ from stubd.base.errors import ServingError
 from stubd.config.layout import list_models
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
+from stubd.inference.status import UpstreamStatus
 from stubd.repository.entry import Entry
 from stubd.repository.factory import ModelFactory
 from stubd.repository.index import index_rows
@@ -101,6 +102,9 @@ class Catalog:
         self._scan()
         rows = [row for entry in self.entries for row in index_rows(entry)]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
+
+    def upstream_status(self) -> UpstreamStatus | None:
+        return None
 
     def publish(self) -> None:
         """Makes a change of the loaded models visible, to clients and to ensembles."""

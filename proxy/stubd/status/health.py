@@ -12,17 +12,20 @@ from stubd.status.servers import RunningServer
 from stubd_shm.health import RECORD_BYTES, HealthRecord, StubState
 
 SERVING_STATES = {"ready", "executing", "cold"}
-FAULTY_STATES = {"restarting", "failed", "unresponsive", "stopped", "dead"}
+FAULTY_STATES = {"restarting", "failed", "stalled", "unresponsive", "stopped", "dead"}
 
 
 def health_of(server: RunningServer) -> dict[str, Any]:
     """Returns one element of "servers" in `stubd health --json`."""
     snapshot = server.snapshot
     models = [_model_health(server, model) for model in snapshot["models"]]
+    upstream = snapshot.get("upstream")
     if server.hang:
         state = "hung"
     elif snapshot["stage"] != "serving":
         state = snapshot["stage"]
+    elif upstream and (upstream["reason"] or any(map(_is_degraded, upstream["models"]))):
+        state = "degraded"
     else:
         state = "degraded" if any(map(_is_degraded, models)) else "healthy"
     return {
@@ -33,14 +36,15 @@ def health_of(server: RunningServer) -> dict[str, Any]:
         "uptime_seconds": _seconds_since(snapshot["started_ns"]),
         "urls": snapshot["urls"],
         "models": models,
+        "upstream": upstream,
         "gpus": snapshot.get("gpus", []),
     }
 
 
 def _is_degraded(model: dict[str, Any]) -> bool:
-    if model["state"] in ("loading", "unloading"):
-        return False
     states = {instance["state"] for instance in model["instances"]}
+    if model["state"] in ("loading", "unloading"):
+        return "stalled" in states
     return model["state"] != "ready" or not states.isdisjoint(FAULTY_STATES)
 
 
@@ -48,7 +52,8 @@ def _model_health(server: RunningServer, model: dict[str, Any]) -> dict[str, Any
     instances = [_instance_health(server, instance) for instance in model["instances"]]
     states = {instance["state"] for instance in instances}
     if model["state"] == "ready" and states and states.isdisjoint({*SERVING_STATES, "starting"}):
-        model = model | {"state": "unavailable", "reason": "none of its stubs is running"}
+        reason = "it is stalled" if "stalled" in states else "none of its stubs is running"
+        model = model | {"state": "unavailable", "reason": reason}
     return model | {"instances": instances}
 
 
@@ -69,6 +74,8 @@ def _instance_health(server: RunningServer, posted: dict[str, Any]) -> dict[str,
                 since_ns = record.state_since_ns
         elif since_ns is None:
             since_ns = record.state_since_ns or None
+        if instance.get("stall") and state in ("executing", "stopping"):
+            state = "stalled"
     return instance | {"state": state, "state_seconds": since_ns and _seconds_since(since_ns)}
 
 

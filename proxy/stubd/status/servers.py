@@ -34,7 +34,9 @@ class RunningServer:
         return bool(self.snapshot["pid_namespace"] == pid_namespace())
 
     def models_named(self, name: str) -> list[dict[str, Any]]:
-        return [model for model in self.snapshot["models"] if model["name"] == name]
+        upstream = self.snapshot.get("upstream") or {"models": []}
+        models = *self.snapshot["models"], *upstream["models"]
+        return [model for model in models if model["name"] == name]
 
     def refresh(self) -> None:
         """Asks the proxy for a fresh snapshot, and sets `hang` if the proxy is not running."""
@@ -100,14 +102,28 @@ def no_server_message(pid: int | None) -> str:
     return f"no stubd server of this user has pid {pid}. `stubd health` lists those that run."
 
 
+def only_server(pid: int | None) -> RunningServer:
+    servers = find_servers(pid)
+    if not servers:
+        raise ServingError(no_server_message(pid))
+    if len(servers) > 1:
+        raise ServingError(f"several servers are running. Pick one with {_choices(servers)}.")
+    return servers[0]
+
+
+def _choices(servers: list[RunningServer]) -> str:
+    return " or ".join(f"--pid {server.pid}" for server in servers)
+
+
 def server_with_model(name: str, pid: int | None) -> RunningServer:
     servers = find_servers(pid)
     if not servers:
         raise ServingError(no_server_message(pid))
     having = [server for server in servers if server.models_named(name)]
     if len(having) > 1:
-        choices = " or ".join(f"--pid {server.pid}" for server in having)
-        raise ServingError(f"several servers have a model '{name}'. Pick one with {choices}.")
+        raise ServingError(
+            f"several servers have a model '{name}'. Pick one with {_choices(having)}."
+        )
     if not having:
         known = {model["name"] for server in servers for model in server.snapshot["models"]}
         near = difflib.get_close_matches(name, known, n=1)

@@ -7,22 +7,22 @@ import json
 import os
 import time
 
-from stubd.base.errors import ServingError, shutting_down
+from stubd.base.errors import ServingError
 from stubd.base.log import log
-from stubd.base.tasks import spawn
 from stubd.base.version import __version__
+from stubd.config.overrides import Override
 from stubd.crashes import saved_batches
 from stubd.crashes.recorder import Recorder
-from stubd.inference.model import Model
 from stubd.repository.repository import Repository
 from stubd.status import control, status_segment
 from stubd.status.processes import pid_namespace
-from stubd.status.snapshot import model_rows, server_stage
+from stubd.status.restarts import Restarts
+from stubd.status.snapshot import model_rows, server_stage, upstream_row
+from stubd.status.stalls import StallLog
 from stubd.stubs.crashes import Crash
 from stubd.stubs.supervisor import Supervisor
 
 _BEAT_SECONDS = 0.5
-_MOST_IDS = 20
 _SECONDS_AFTER_CRASH = 0.03  # a spare's first answer goes before the snapshot
 
 
@@ -34,6 +34,7 @@ class StatusService:
         self._repository = repository
         self._supervisor = supervisor
         self._recorder = Recorder()
+        self._stall_log = StallLog()
         self._constants = {
             "pid": os.getpid(),
             "pid_namespace": pid_namespace(),
@@ -43,7 +44,7 @@ class StatusService:
             "control": supervisor.segments.stem,
             "crash_folder": str(self._recorder.folder),
         }
-        self._restarts: dict[str, asyncio.Task[str | None]] = {}  # by model
+        self._restarts = Restarts(repository, supervisor)
         self._listener: asyncio.Server | None = None
         self._segment: tuple[str, int] | None = None  # name, descriptor
         self._timer: asyncio.TimerHandle | None = None
@@ -60,9 +61,7 @@ class StatusService:
         self._beat()
 
     async def stop_restarting(self) -> None:
-        for task in self._restarts.values():
-            task.cancel()
-        await asyncio.gather(*self._restarts.values(), return_exceptions=True)
+        await self._restarts.stop()
 
     def close(self) -> None:
         if self._timer is not None:
@@ -79,12 +78,14 @@ class StatusService:
         return self._constants | {
             "stage": server_stage(self._repository),
             "models": model_rows(self._repository),
+            "upstream": upstream_row(self._repository),
             "gpus": self._supervisor.memory.gpu.usage(),
         }
 
     def _beat(self) -> None:
         assert self._segment is not None
         self._beat_in(_BEAT_SECONDS)
+        self._stall_log.review(self._supervisor.stubs)
         try:
             status_segment.post(self._segment[1], json.dumps(self._snapshot()).encode())
         except OSError as error:
@@ -110,52 +111,41 @@ class StatusService:
                 return self._recorder.records(), ()
             case "batch":
                 return None, saved_batches.encode(self._recorder.batch(argument))
-            case "restart":
-                return await self._restart(argument), ()
+            case "durations":
+                return self._durations(argument), ()
+            case "restart" | "force_restart":
+                return await self._restarts.run(argument, is_forced=command != "restart"), ()
+            case "load":
+                return await self._load(argument), ()
+            case "unload" | "unload_with_dependents":
+                await self._unload(argument, dependents=command != "unload")
+                return None, ()
         raise ServingError(control.UNKNOWN_REQUEST)
 
-    async def _restart(self, name: str) -> str | None:
-        """Restarts a model, even if the asker leaves. Returns what went wrong, if anything."""
-        repository = self._repository
-        if repository.stopping:
-            raise shutting_down()
-        models = [model for model in repository.models() if model.name == name]
-        if not any(model.status().instances for model in models):
-            reason = "has no stubs of its own; restart its steps" if models else "is not loaded"
-            raise ServingError(f"model '{name}' {reason}")
-        if name in self._restarts:
-            raise ServingError(f"model '{name}' is being restarted already")
-        task = self._restarts[name] = spawn(_roll(name, models, repository))
-        task.add_done_callback(lambda _: self._restarts.pop(name))
-        await asyncio.wait([task])
-        return "the server is shutting down" if task.cancelled() else task.result()
-
-
-async def _roll(name: str, models: list[Model], repository: Repository) -> str | None:
-    """Restarts each version in turn. Returns what went wrong, in words for the command."""
-    log.info(f"restarting '{name}', as `stubd restart` asks")
-    ended: list[int | str] = []
-    faults = []
-    for model in models:
-        before = _pids_of(model)
+    async def _load(self, name: str) -> str | None:
+        """Returns why the model did not load, if it did not."""
         try:
-            ended += await model.restart()
+            await self._repository.load(name, Override())
         except ServingError as error:
-            kept = before & _pids_of(model)
-            outcome = "keeps its old stubs, as" if kept else "is short of an instance, as"
-            fault = f"'{name}' {outcome} a new one did not start: {error.message}"
-            faults.append(fault if model in repository.models() else error.message)
-            break
-    if ended:
-        ids = ", ".join(map(repr, ended[:_MOST_IDS])) + (", ..." if len(ended) > _MOST_IDS else "")
-        faults.append(
-            f"the restart of '{name}' ended {len(ended)} sequence(s) that were still open after "
-            f"--exit-timeout-secs: {ids}"
+            if any(entry.name == name and entry.error for entry in self._repository.entries):
+                return error.message
+            raise
+        return None
+
+    async def _unload(self, name: str, *, dependents: bool) -> None:
+        entries = self._repository.entries
+        earlier = {entry for entry in entries if entry.leaving and entry.name != name}
+        await self._repository.unload(name, dependents)
+        await asyncio.gather(
+            *(each.wait_until_stopped() for each in entries if each not in earlier)
         )
-    for fault in faults:
-        log.error(fault)
-    return "; ".join(faults) or None
 
-
-def _pids_of(model: Model) -> set[int | None]:
-    return {instance.pid for instance in model.status().instances if instance.is_up}
+    def _durations(self, name: str) -> dict[str, tuple[int, int]]:
+        """`Statistics.durations`, added up over the model's versions."""
+        models = [model for model in self._repository.models() if model.name == name]
+        sums: dict[str, tuple[int, int]] = {}
+        for model in models:
+            for phase, (count, total_ns) in model.statistics.durations().items():
+                before = sums.get(phase, (0, 0))
+                sums[phase] = before[0] + count, before[1] + total_ns
+        return sums

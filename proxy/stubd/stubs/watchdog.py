@@ -11,6 +11,7 @@ import psutil
 
 from stubd.stubs.crashes import Cause
 from stubd.stubs.oom import OomKills
+from stubd.stubs.stalls import StallWatch
 
 if TYPE_CHECKING:
     from stubd.stubs.stub import Stub
@@ -44,6 +45,7 @@ class Watchdog:
         self._batch_ages: dict[int, float] = {}
         self._messages_seen = 0
         self.oom_kills = OomKills()
+        self.stall = StallWatch(stub)
         self.memory_bytes = 0
         self._timer = asyncio.get_running_loop().call_later(self._period, self._tick)
         stub.model.supervisor.memory_guard.stubs.add(stub)
@@ -58,6 +60,7 @@ class Watchdog:
         if int(self._age + period) > int(self._age):
             self.oom_kills.sample()
         self._age += period
+        self.stall.tick(period)
         with suppress(OSError, psutil.Error):  # out of descriptors; time limits must still hold
             self._sample_process()
         if cause := self._reason_to_kill():

@@ -13,6 +13,7 @@ from stubd.base.log import log
 from stubd.config.overrides import Override
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
+from stubd.inference.status import UpstreamStatus
 from stubd.repository.catalog import StillLoading
 from stubd.repository.entry import Entry
 from stubd.repository.repository import Repository
@@ -87,6 +88,15 @@ class JoinedRepository(Repository):
             if row["name"] not in self._entries and (not only_ready or row.get("state") == "READY"):
                 rows.append(row)
         return sorted(rows, key=lambda row: row["name"])
+
+    def upstream_status(self) -> UpstreamStatus:
+        upstream = self._upstream
+        problem = upstream.problem.message if upstream.problem else None
+        unlisted = self._names_left() - {row["name"] for row in upstream.rows}
+        rows = [*upstream.rows, *({"name": name} for name in sorted(unlisted))]
+        known = self._entries.keys() | upstream.models.keys()
+        absent = [row for row in rows if row["name"] not in known]
+        return UpstreamStatus(upstream.endpoint.address, problem, absent)
 
     async def start(self) -> bool:
         self._upstream.start()

@@ -33,7 +33,8 @@ class TritonPythonModel:
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     spare = model(config=parameter("SPARE_INSTANCES", 1))
-    return serve_for_module({"crash": crash_model(), "holds": model(HOLDS), "spared": spare})
+    holds = model(HOLDS, parameter("STALL_SECONDS", 0))
+    return serve_for_module({"crash": crash_model(), "holds": holds, "spared": spare})
 
 
 def test_a_healthy_server_exits_0_and_lists_its_real_stubs(server):

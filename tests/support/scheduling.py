@@ -91,6 +91,9 @@ class Stream:
         assert not any(isinstance(each, Exception) for each in results), list(map(str, results))
         return [each.as_numpy(name).tolist() for each in results]
 
+    def cancel(self):
+        self._client.stop_stream(cancel_requests=True)
+
     def sync(self):
         """Returns once the server has read all that was sent. No other result may come first."""
         self.send("no-such-model")

@@ -24,6 +24,7 @@ class Limits:
     concurrent_executes: int
     threads: int  # for each instance; 0 leaves it to the thread budget
     stall_seconds: float  # of one `execute`; below 0, the model's usual time decides
+    batches_by_size: bool | None  # None leaves it to what the batcher learns
     isolates_errors: bool  # the requests of a batch that raised run again, each alone
     grace_seconds: float  # for a stub that is stopped or does not answer its health flag
 
@@ -55,12 +56,27 @@ class Limits:
             int(number("MAX_CONCURRENT_EXECUTES", 1, whole=True)) or 1,
             int(min(number("THREADS_PER_INSTANCE", 0, whole=True), _MOST_THREADS)),
             number("STALL_SECONDS", 0 if settings.debug else -1),
+            _batches_by_size(config),
             _isolates_errors(config),
             float(python.get("stub-timeout-seconds", 30)),
         )
         if settings.debug:  # for every model, since any may be waiting for the one that is paused
             return replace(limits, execute_seconds=0, initialize_seconds=0, grace_seconds=0)
         return limits
+
+
+def _batches_by_size(config: ModelConfig) -> bool | None:
+    if "BATCH_BY_SIZE" not in config.parameters:
+        return None
+    text: str = config.parameters["BATCH_BY_SIZE"].string_value
+    choices = {"auto": None, "true": True, "false": False}
+    if text.lower() not in choices:
+        raise ServingError(
+            f"parameter BATCH_BY_SIZE of model '{config.name}' must be auto, true or false, not "
+            f"{text!r}",
+            field=("parameters", "BATCH_BY_SIZE"),
+        )
+    return choices[text.lower()]
 
 
 def _isolates_errors(config: ModelConfig) -> bool:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
+from time import monotonic_ns
 from typing import Any, TypedDict, cast
 
 from stubd.base.errors import ServingError
@@ -208,6 +209,7 @@ class _CallRequest(ClientRequest):
         host, call = self._host, self._call
         if call.seconds is not None:
             self._alarm = host.loop.call_later(call.seconds, self._time_out)
+            self.deadline_ns = monotonic_ns() + int(min(call.seconds, 10**9) * 10**9)
         host.requests[call] = self
         if call.is_stream:
             host.streams.add(self)

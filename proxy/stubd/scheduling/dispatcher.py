@@ -12,6 +12,7 @@ from stubd.base.errors import Rejection, ServingError
 from stubd.base.faults import as_serving_error
 from stubd.base.settings import Settings
 from stubd.base.tasks import once_a_turn
+from stubd.config.limits import Limits
 from stubd.config.placement import Placement
 from stubd.inference.model import Model
 from stubd.inference.request import Request, fail_all
@@ -20,15 +21,19 @@ from stubd.scheduling.alarm import Alarms
 from stubd.scheduling.batch_inputs import batch_inputs
 from stubd.scheduling.batcher import Alone, Batcher, Ending
 from stubd.scheduling.dynamic import DynamicBatcher
+from stubd.scheduling.grouping import grouping_for
 from stubd.scheduling.limiter import Claim, RateLimiter
 from stubd.scheduling.ordering import Ordering
 from stubd.scheduling.quarantine import Quarantine
 from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence import SequenceBatcher
+from stubd.scheduling.triage import Capacity, Triage
 from stubd.scheduling.worker import Seat, Worker
 from stubd_shm.codes import Code
 
 _MOST_TURNS_TO_GATHER = 4
+# A batch is worth timing only if it ran this long, and its first request has taken this long.
+_SLOW_BATCH_NS, _SLOW_ANSWER_NS = 100_000, 5_000_000
 _CHECK_RESERVATION_NS = 50_000_000
 _COSTLY_RESERVATION_NS = 10**9
 
@@ -69,7 +74,9 @@ class Dispatcher:
         else:
             policy = config.dynamic_batching
             batches = config.HasField("dynamic_batching")
-            self.batcher = DynamicBatcher(config, policy if batches else None)
+            grouping = grouping_for(config, Limits.of(config, settings).batches_by_size)
+            self.batcher = DynamicBatcher(config, policy if batches else None, grouping)
+        self._triage = Triage(config)
         self._ordering = Ordering() if policy.preserve_ordering else None
         self._prepares = self._has_batch_inputs or policy.preserve_ordering
         self._has_timers = self._has_sequences or config.HasField("dynamic_batching")
@@ -129,6 +136,11 @@ class Dispatcher:
                 if request.key in again and not request.ended:
                     request.holder = self
             self._end(self.batcher.finish(batch, again, times[3]))
+        elif (
+            times[3] - times[0] > _SLOW_BATCH_NS
+            and times[3] - batch[0].received_ns > _SLOW_ANSWER_NS
+        ):
+            self._learn_from(batch, times)
         if seat.claim is not None:
             self._limiter.release(seat.claim, wants_more=bool(self.queue_depth))
         if self.batcher.size or self._has_sequences or self._quarantine.suspects or self._reserved:
@@ -283,6 +295,23 @@ class Dispatcher:
         if seat.claim is not None:
             self._limiter.release(seat.claim, wants_more=False)
 
+    def _learn_from(self, batch: Sequence[Request], times: Times) -> None:
+        """Notes how long a batch took, and refuses the requests that would now be too late."""
+        batcher, triage = self.batcher, self._triage
+        assert isinstance(batcher, DynamicBatcher)  # a sequence cannot do without a request
+        batcher.observe(batch, times)
+        triage.run_times.observe(sum(request.rows for request in batch), times[3] - times[0])
+        if not batcher.size or times[3] < triage.next_review_ns:
+            return
+        stubs = [seat.stub for seat in self._seats if not seat.is_paused]
+        if free := sum(_room_in(stub) for stub in stubs):
+            capacity = Capacity(sum(stub.slots for stub in stubs), free, batcher.fills_batches)
+            refused, most_rows = triage.review(batcher, capacity, monotonic_ns())
+            batcher.limit_rows(most_rows)
+            for request, _ in refused:
+                batcher.withdraw(request)
+            self._end(refused)
+
     # Suspects. See quarantine.py.
 
     def _detain(self, request: Request, now_ns: int, *, is_new: bool = False) -> bool:
@@ -380,3 +409,8 @@ class Dispatcher:
     def _end(endings: Iterable[Ending]) -> None:
         for request, error in endings:
             request.fail(error)
+
+
+def _room_in(stub: Worker) -> int:
+    """How many batches a stub can start now. One that only has room to stage some counts as 1."""
+    return max(stub.slots - len(stub.batches), int(stub.depth > len(stub.batches)))

@@ -103,6 +103,10 @@ class RequestQueue:
             return iter(lane.values())
         return chain.from_iterable(self._lanes())
 
+    def first_lane(self) -> Iterable[Request]:
+        """The first request and those of its rank: the same priority, and delayed or not."""
+        return next(self._lanes())
+
     def oldest_ns(self) -> int:
         if len(self._usual.punctual) == self.size:
             return next(iter(self)).received_ns

@@ -37,7 +37,8 @@ class StallWatch:
         spoke = stub.link.messages_received != self._messages_seen
         self._messages_seen = stub.link.messages_received
         # A stream may be long. It is well while it sends, or waits for its client to read.
-        is_streaming = stub.model.decoupled and (spoke or stub.back_pressure.held)
+        is_active = spoke or stub.back_pressure.held
+        is_streaming = stub.seat is not None and stub.model.decoupled and is_active
         if stub.seat is None or self._batch is None or self._batch != before or is_streaming:
             self._seconds, self._is_stalled = 0.0, False
             return

@@ -33,8 +33,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 @contextmanager
-def _on_gpu(folder, models, *flags):
-    with served(folder, models, *flags, env=ENV) as server:
+def _on_gpu(folder, models, *flags, **variables):
+    with served(folder, models, *flags, env=ENV | variables) as server:
         yield server
     assert server.marks("cuda-violations") == []
 

@@ -2,13 +2,21 @@
 
 Every block is the proxy's and is only lent to this process, even one that it asked for. Kernels
 outlive the arrays that they were given, so the device is synchronised before a loan ends.
+
+Note: dropped blocks
+--------------------
+Synchronising ruins a CUDA graph that any thread is capturing, CUDA cannot be asked whether one is,
+and the garbage collector may drop a block in the middle of a capture. So a dropped block is only
+noted, with its thread. Say thread T drops it. It is released when T has ended or is back in stubd's
+code: after `execute`, or sending a response or a call. T may never come back, so the block also
+goes with any thread's response or call, if the model has used a block since its last one.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,9 +35,10 @@ class DeviceTransfer(Mover[DeviceBlock]):
         self._ask = ask
         self._host = host
         self._arenas: dict[int, tuple[int, int]] = {}  # device and pointer, by number
-        self._preferred = {messages.HOST}
+        self._has_pool = {messages.HOST: False}  # by device, once the proxy has been asked
         self._opening = threading.Lock()
-        self._unfenced: list[tuple[int, int]] = []  # address and device of blocks still to release
+        self.dropped: list[tuple[int, int, int]] = []  # address, device and thread; see the note
+        self.used_a_block = False  # since the last response or call
         link.handlers[messages.CLOSE_ARENA] = self._close_arena
 
     def borrow(self, place: tuple[int, int, int, bytes]) -> DeviceMemory:
@@ -41,12 +50,34 @@ class DeviceTransfer(Mover[DeviceBlock]):
         cuda.zero(device, memory.pointer, size)
         return memory
 
-    def prefer(self, device: int) -> None:
-        """Asks the proxy to get ready to put a call's outputs on a GPU, if it can."""
-        if device not in self._preferred:
-            with suppress(TritonModelException):
-                self._ask("start_gpu", device)
-            self._preferred.add(device)
+    def has_pool(self, device: int) -> bool:
+        """Whether the proxy can hold tensors on a GPU. The first call has it get ready to."""
+        if device not in self._has_pool:
+            self._has_pool[device] = self._ask("start_gpu", device)
+        return self._has_pool[device]
+
+    def release_dropped(self, *, is_sending: bool = False) -> None:
+        """Releases the dropped blocks if that is safe: see "dropped blocks"."""
+        droppers = {thread for _, _, thread in self.dropped.copy()}
+        is_due = threading.get_ident() in droppers
+        if is_sending and self.used_a_block:
+            is_due, self.used_a_block = True, False
+        if not droppers or self._link.detached:
+            return
+        if not is_due and droppers <= sys._current_frames().keys():
+            return
+        with self.tracking:  # finalizers only append, so they need no lock
+            taken = self.dropped.copy()
+            del self.dropped[: len(taken)]
+        try:
+            for device in {device for _, device, _ in taken}:
+                cuda.synchronize(device)
+        except cuda.CudaError:
+            self.dropped += taken
+            self._report_poison()
+            return
+        for address, _, _ in taken:
+            self._link.post((messages.RELEASE, address))
 
     def describe(
         self, memory: DeviceMemory, record: Record, movable: Movable | None, to_device: bool
@@ -65,12 +96,12 @@ class DeviceTransfer(Mover[DeviceBlock]):
 
     def stop_if_poisoned(self) -> None:
         """Has the stub killed, with its requests in hand, if a failure left CUDA unusable."""
-        if self._report_poison(self._link.send):
+        if self._report_poison():
             threading.Event().wait()  # for the proxy to kill this process
 
-    def _report_poison(self, send: Callable[[Message], None]) -> bool:
+    def _report_poison(self) -> bool:
         if error := cuda.sticky_error():
-            send((messages.TELL, "cuda_is_poisoned", (error,)))
+            self._link.send((messages.TELL, "cuda_is_poisoned", (error,)))
         return bool(error)
 
     def _attempt(self, action: Callable[..., Any], *arguments: object) -> Any:
@@ -95,15 +126,20 @@ class DeviceTransfer(Mover[DeviceBlock]):
     def _fence(self, address: int, busy: list[int | None]) -> str | None:
         failure: str | None = None
         if busy[0] is not None and (failure := self._attempt(cuda.synchronize, busy[0])):
-            self._unfenced.append((address, busy[0]))
+            self._give_back(address, busy[0])
         return failure
 
-    def _send_copy(self, memory: DeviceMemory) -> tuple[int, int, int, int]:
+    def _send_copy(self, memory: DeviceMemory) -> bytearray | tuple[int, int, int, int]:
         device, size, source = memory.device, memory.nbytes, memory.pointer
-        place = self._ask("allocate_on_device", device, size)
+        if not self.has_pool(device):
+            return self._send_to_host(memory)
+        try:
+            place = self._ask("allocate_on_device", device, size)
+        except TritonModelException:  # the GPU itself is full
+            return self._send_to_host(memory)
         block = DeviceBlock(place, self._locate, self._give_back)
         cuda.synchronize(device)
-        cuda.copy(device, block.pointer, source, size)
+        cuda.copy(device, block.pointer, (source, size))
         block.release = None  # the message ends the loan
         return block.address, size, 0, size
 
@@ -129,6 +165,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
                 self._link.send((messages.TELL, "opened_arena", (block.device, number)))
         pointer = self._arenas[number][1] + offset
         self._track(block, pointer)
+        self.used_a_block = True
         return pointer
 
     def _close_arena(self, message: Message) -> None:
@@ -136,19 +173,8 @@ class DeviceTransfer(Mover[DeviceBlock]):
             self._link.send((messages.TELL, "closed_arena", (message[1],)))
 
     def _give_back(self, address: int, busy_device: int | None) -> None:
-        """Releases a block from a finalizer, after waiting for the device as cudaFree would."""
-        if busy_device is None or self._link.detached:
-            return self._link.post((messages.RELEASE, address))
-        self._unfenced.append((address, busy_device))
-        while True:
-            try:
-                address, device = self._unfenced.pop()
-            except IndexError:
-                return None
-            try:
-                cuda.synchronize(device)
-            except cuda.CudaError:  # during a graph's capture, say: the next release tries again
-                self._unfenced.append((address, device))
-                self._report_poison(self._link.post)
-                return None
+        """Runs in a finalizer, so it makes no CUDA call and takes no lock."""
+        if busy_device is None:
             self._link.post((messages.RELEASE, address))
+        else:
+            self.dropped.append((address, busy_device, threading.get_ident()))

@@ -177,7 +177,7 @@ def _request_capsule(source: Any) -> object:
     device = _gpu_of(*source.__dlpack_device__()) if hasattr(source, "__dlpack_device__") else None
     try:
         # PyTorch exports only from the current device.
-        with nullcontext() if device is None else cuda.on_device(device):
+        with nullcontext() if device is None else cuda.OnDevice(device):
             capsule = _call_dlpack(source)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"'{kind}' object cannot be exported through DLPack: {error}") from error

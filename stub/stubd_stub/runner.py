@@ -50,6 +50,7 @@ class Runner:
     def __init__(self, connection: ProxyConnection, side_socket: int) -> None:
         self._connection = connection
         self._side_socket = side_socket
+        self._device = connection.transfer.device
         self._link = link = connection.link
         self._health = link.channel.health
         self._tickets = link.channel.descriptors.tickets
@@ -172,11 +173,15 @@ class Runner:
         if not context.running:
             self._health.enter(_IDLE, now_ns)
         self._link.send(done)
+        if self._device.dropped:
+            self._device.release_dropped()
         if now_ns > self._next_trim_ns:
             self._trim(now_ns)
 
     def _tick(self) -> None:
         self._health.answer()
+        if self._device.dropped and not context.running:
+            self._device.release_dropped()
         if (now_ns := monotonic_ns()) > self._next_trim_ns:
             self._trim(now_ns)
         # A sender that was dropped inside a reference cycle ends its request only when collected,

@@ -62,6 +62,8 @@ class Transfer(Mover[Block]):
         self, tensors: list[Tensor], to_device: DeviceOutputs, movable: Movable | None = None
     ) -> list[Record]:
         """Turns tensors into a message's records. `settle` completes those left in `movable`."""
+        if self.device.dropped or self.device.used_a_block:
+            self.device.release_dropped(is_sending=True)
         records = []
         for tensor in tensors:
             memory: Any = tensor._memory

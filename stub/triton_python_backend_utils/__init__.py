@@ -1,7 +1,7 @@
 """The API that a model.py sees, usually imported as `pb_utils`.
 
-It is Triton's, plus `empty`, `stack`, `split` and `stream`. It imports anywhere, so a model's
-`execute` can be unit-tested with no server.
+It is Triton's, plus `empty`, `stack`, `split`, `stream` and `cuda_graphs`. It imports anywhere, so
+a model's `execute` can be unit-tested with no server.
 """
 
 import json
@@ -13,6 +13,7 @@ import numpy as np
 from stubd_stub.api.batching import empty, split, stack
 from stubd_stub.api.control import get_model_dir, is_model_ready, load_model, unload_model
 from stubd_stub.api.errors import TritonError, TritonModelException
+from stubd_stub.api.graphs import cuda_graphs
 from stubd_stub.api.helpers import (
     TRITON_STRING_TO_NUMPY,
     deserialize_bytes_tensor,
@@ -70,6 +71,7 @@ __all__ = [
     "Tensor",
     "TritonError",
     "TritonModelException",
+    "cuda_graphs",
     "deserialize_bytes_tensor",
     "empty",
     "get_input_config_by_name",

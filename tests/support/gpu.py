@@ -134,4 +134,7 @@ def pool(server, name="used_bytes"):
 
 
 def wait_for_empty_pool(server):
-    wait_until(lambda: not pool(server), "every block of the pool to be free")
+    def is_empty():
+        return not pool(server) and not pool(server, "overflow_bytes")
+
+    wait_until(is_empty, "every block of the pool to be free")

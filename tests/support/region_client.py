@@ -4,11 +4,12 @@ import sys
 
 import numpy as np
 
+from stubd.memory import gpu_allocation
 from stubd_shm import cuda
 
 
 def create(size):
-    return cuda.allocate_shared(0, size)
+    return gpu_allocation.allocate_shared(0, size)
 
 
 def write(pointer, data):
@@ -22,7 +23,7 @@ def read(pointer, count):
 
 
 def free(pointer):
-    cuda.free(0, pointer)
+    gpu_allocation.free_shared(0, pointer)
 
 
 for line in sys.stdin:

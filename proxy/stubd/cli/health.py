@@ -168,6 +168,13 @@ def _state(state: str) -> Text:
     return text(state, _STYLES.get(state, ""))
 
 
+def _device(instance: dict[str, Any]) -> str:
+    device, memory = instance["device"] or "-", instance.get("gpu_memory_bytes")
+    if not memory:
+        return device
+    return f"{device} ({size(memory)}{'' if device.startswith('gpu') else ' on GPUs'})"
+
+
 def _rows(model: dict[str, Any], no_instance: str) -> Iterator[list[Text | str]]:
     if not model["instances"]:
         yield [_name(model), no_instance, _state(model["state"]), *[""] * (len(_HEADINGS) - 3)]
@@ -180,7 +187,7 @@ def _rows(model: dict[str, Any], no_instance: str) -> Iterator[list[Text | str]]
             _state(instance["state"]),
             "-" if seconds is None else duration(seconds),
             str(instance["pid"] or "-"),
-            instance["device"] or "-",
+            _device(instance),
             str(instance["requests"]),
             str(model["queue_depth"]),
             size(memory) if memory else "-",

@@ -17,7 +17,12 @@ _PROGRAM = f"""
 import ctypes
 driver, count = ctypes.CDLL("{_DRIVER}"), ctypes.c_int()
 status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-print("", status, count.value)
+device, text, bus_ids = ctypes.c_int(), ctypes.create_string_buffer(32), []
+for number in range(0 if status else count.value):
+    driver.cuDeviceGet(ctypes.byref(device), number)
+    bus_ids.append("?" if driver.cuDeviceGetPCIBusId(text, 32, device) else text.value.decode())
+print()
+print(status, *bus_ids)
 """
 
 
@@ -39,8 +44,8 @@ def place_instances(config: ModelConfig, gpu_count: int, cpu_fallback: bool) -> 
     ]
 
 
-def count_gpus() -> int:
-    """Counts the GPUs that a stub will see, which CUDA_VISIBLE_DEVICES may limit.
+def find_gpus() -> list[str]:
+    """Returns the PCI address of each GPU that a stub will see, under CUDA_VISIBLE_DEVICES.
 
     Only the driver knows: WSL2, for one, has no /dev/nvidia0. Another process asks it, because the
     children that a process forks after `cuInit` cannot use CUDA.
@@ -48,7 +53,7 @@ def count_gpus() -> int:
     try:
         ctypes.CDLL(_DRIVER)  # loading it starts nothing
     except OSError:
-        return 0
+        return []
     try:
         answer = subprocess.run(
             [sys.executable, "-I", "-S", "-c", _PROGRAM],
@@ -56,13 +61,14 @@ def count_gpus() -> int:
             capture_output=True,
             timeout=_SECONDS_TO_ANSWER,
         )
-        status, count = map(int, answer.stdout.split()[-2:])
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+        first, *bus_ids = answer.stdout.splitlines()[-1].decode().split()
+        status = int(first)
+    except (OSError, IndexError, ValueError, subprocess.TimeoutExpired):
         log.warning("no GPU is used, since the CUDA driver did not answer. Try nvidia-smi.")
-        return 0
+        return []
     if status not in (0, _NO_DEVICE, _STUB_LIBRARY):
         log.warning(f"no GPU is used, since the CUDA driver gave error {status}. Try nvidia-smi.")
-    return 0 if status else count
+    return bus_ids
 
 
 def _devices(

@@ -28,6 +28,7 @@ class Step:
     scope: Scope = ()
     streams: bool = False
     envelope: Envelope = PLAIN  # in a plan, it asks for the outputs
+    device_outputs: tuple[str, ...] = ()  # in a plan, those that a later step takes on a GPU
 
     @property
     def field(self) -> FieldPath:
@@ -78,8 +79,13 @@ class Graph:
             fields = step.index, step.model, step.version, step.inputs, step.outputs
             self.steps.append(Step(*fields, scope, streams))
 
-    def plan(self, outputs: Sequence[str], *, everything: bool) -> Plan:
-        """Steps that the outputs do not depend on are left out, unless `everything` is wanted."""
+    def plan(
+        self, outputs: Sequence[str], *, everything: bool, for_devices: Collection[str] = ()
+    ) -> Plan:
+        """Steps that the outputs do not depend on are left out, unless `everything` is wanted.
+
+        `for_devices` has the tensors that some step takes on a GPU.
+        """
         for name in outputs:
             if name not in self._scopes:
                 raise ServingError(
@@ -92,7 +98,8 @@ class Graph:
                 needed.update(step.inputs.values())
                 fields = step.index, step.model, step.version, step.inputs, used or step.outputs
                 envelope = Envelope((*fields[-1],))
-                steps.insert(0, Step(*fields, step.scope, step.streams, envelope))
+                staying = tuple(name for name, tensor in used.items() if tensor in for_devices)
+                steps.insert(0, Step(*fields, step.scope, step.streams, envelope, staying))
         scopes = {self._scopes[name] for name in outputs} or {()}
         responses = {
             scope: [name for name in outputs if _encloses(self._scopes[name], scope)]

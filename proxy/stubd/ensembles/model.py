@@ -59,11 +59,14 @@ class Ensemble(Model):
             signatures = {step: model.signature for step, model in models.items()}
             for fault in fit_faults(self.signature, signatures):
                 raise ServingError(fault.message, field=fault.where)
+            on_devices = (step for step, model in models.items() if model.takes_device_inputs)
+            for_devices = {tensor for step in on_devices for tensor in step.inputs.values()}
 
             @lru_cache(256)
             def plan(*outputs: str) -> Plan:
                 wanted = [name for name in self.signature.outputs if name in outputs or not outputs]
-                return graph.plan(wanted, everything=len(wanted) == len(self.signature.outputs))
+                everything = len(wanted) == len(self.signature.outputs)
+                return graph.plan(wanted, everything=everything, for_devices=for_devices)
 
             plan()
         except ServingError as error:

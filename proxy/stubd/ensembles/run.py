@@ -33,7 +33,7 @@ class _StepRequest(Request):
         self.envelope, self.deadline_ns = step.envelope, whole.deadline_ns
         if run.inherited:
             self.envelope = Envelope(step.envelope.outputs, *run.inherited)
-        self.device_outputs = True
+        self.device_outputs = True if whole.device_outputs else step.device_outputs
         if run.gpu.pools:
             self.may_be_on_device = True
         self.run = run

@@ -46,6 +46,7 @@ class ModelInfo:
     labels: dict[str, list[str]]  # the class names of each output that has them
     parameters: dict[str, str]  # of its config
     may_be_cached: bool  # False if its answers can change with no new revision
+    takes_device_inputs: bool  # inputs that are on a GPU stay there
 
 
 class Gateway(Protocol):

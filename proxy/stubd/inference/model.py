@@ -94,6 +94,7 @@ class Model(ABC):
             self.labels,
             {key: value.string_value for key, value in self.config.parameters.items()},
             self.may_be_cached,
+            self.takes_device_inputs,
         )
 
     def owner_of_sequence(self, request: Request) -> Model:

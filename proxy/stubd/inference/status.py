@@ -29,6 +29,7 @@ class InstanceStatus:
     sequences: int = 0  # counted only while it is stopping
     memory_bytes: int = 0
     gpu_pool_bytes: int = 0
+    gpu_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)

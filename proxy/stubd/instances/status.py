@@ -86,4 +86,5 @@ def _of(stub: Stub) -> dict[str, Any]:
         "open_requests": sum(not request.ended for request in stub.open.values()),
         "memory_bytes": stub.watchdog.memory_bytes,
         "gpu_pool_bytes": stub.link.lent_bytes(on_device=True),
+        "gpu_memory_bytes": stub.model.supervisor.gpu_sampler.memory_of(stub.process.pid),
     }

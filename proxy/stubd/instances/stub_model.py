@@ -68,8 +68,8 @@ class StubModel(StubOwner):
             if completed is not None:
                 config = effective_config(config_from_json(completed), self.folder, gpu_count)
             check_config(config, self.folder, settings.model_config_name)
+            self.takes_device_inputs = asks_for_device_inputs(config, self.code)
             self.configure(config)
-            self.takes_device_inputs = asks_for_device_inputs(config)
             self.limits = Limits.of(config, settings)
             self.share_cores(self._serving_count(config))
             self.pool, self._has_pool = InstancePool(self, files), True

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from stubd.base.errors import ServingError
+from stubd.base.packages import package_folder
 from stubd.base.schemas import ModelConfig
-from stubd.base.tasks import Progress
 from stubd.inference.request import Request, Tensor
+from stubd.memory import gpu_allocation
 from stubd.memory.device_data import DeviceData, copy_to_host, cuda_errors
 from stubd.memory.gpu_pool import Arena, Pool
 from stubd_shm import cuda
@@ -19,7 +20,7 @@ from stubd_shm.allocator import Allocator
 from stubd_shm.messages import INLINE_BYTES, DeviceOutputs
 
 _DEFAULT_LIMIT_BYTES = 4 << 30
-_SECONDS_TO_CLOSE = 2.0  # that an allocation waits for stubs to close arenas that are in its way
+_BACKENDS_FOR_DEVICE_TENSORS = ("onnxruntime", "pytorch")
 _FORCE_CPU = "FORCE_CPU_ONLY_INPUT_TENSORS"
 
 
@@ -32,28 +33,17 @@ class GpuMemory:
         self._loop = loop
         self._host = host
         self._limits = limits
-        self._arena_numbers = itertools.count()
+        self._arena_numbers: set[int] = set()
 
     async def start(self, device: int) -> Pool:
         """Returns a GPU's pool. The first call starts CUDA in a thread, as that takes seconds."""
         if device not in self.pools:
             with cuda_errors():
-                await asyncio.to_thread(cuda.synchronize, device)
+                await asyncio.to_thread(gpu_allocation.start, device)
         if device not in self.pools:
             limit = self._limits.get(device, _DEFAULT_LIMIT_BYTES)
-            self.pools[device] = Pool(device, limit, self._arena_numbers, Progress(self._loop))
+            self.pools[device] = Pool(device, limit, self._arena_numbers, self._loop)
         return self.pools[device]
-
-    async def allocate(self, device: int, size: int) -> DeviceData:
-        pool, loop = await self.start(device), self._loop
-        deadline = loop.time() + _SECONDS_TO_CLOSE
-        while True:
-            try:
-                return pool.allocate(size)
-            except ServingError:
-                if not pool.is_shrinking or loop.time() > deadline:
-                    raise
-            await pool.shrinking.until(lambda: not pool.is_shrinking, deadline - loop.time())
 
     def copy(self, data: Any, device: int) -> Any:
         """Copies a tensor's data into a new block of a GPU's pool. The pool must be started."""
@@ -111,22 +101,28 @@ class GpuMemory:
         return tensor
 
 
-def asks_for_device_inputs(config: ModelConfig) -> bool:
-    value = config.parameters[_FORCE_CPU].string_value if _FORCE_CPU in config.parameters else "yes"
+def asks_for_device_inputs(config: ModelConfig, code: Path) -> bool:
+    """`code` is the file that defines the model's TritonPythonModel."""
+    if _FORCE_CPU not in config.parameters:
+        is_on_gpu = all(group.kind == group.KIND_GPU for group in config.instance_group)
+        is_built_in = code.is_relative_to(package_folder("stubd_stub"))
+        return is_on_gpu and is_built_in and code.parent.name in _BACKENDS_FOR_DEVICE_TENSORS
+    value = config.parameters[_FORCE_CPU].string_value
     if value not in ("yes", "no"):
         raise ServingError(f"Incorrect value for {_FORCE_CPU}: {value!r}. It is 'yes' or 'no'.")
-    return value == "no"
+    return bool(value == "no")
 
 
 def _usage(pool: Pool) -> dict[str, int | None]:
     used = total = None
     with suppress(cuda.CudaError):  # a failing GPU must not break `stubd health` and the metrics
-        used, total = cuda.memory_in_use(pool.device)
+        used, total = gpu_allocation.memory_in_use(pool.device)
     return {
         "gpu": pool.device,
         "pool_bytes": pool.size,
         "pool_used_bytes": pool.used,
         "pool_limit_bytes": pool.limit,
+        "pool_overflow_bytes": pool.overflow,
         "memory_used_bytes": used,
         "memory_total_bytes": total,
     }

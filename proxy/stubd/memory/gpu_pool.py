@@ -12,30 +12,35 @@ when it was reaped, by which time the driver has stopped its kernels.
 Freeing an arena that another process has open is undefined. So once arena 7 has lain empty for a
 while, it takes no more blocks, A and B are told to close it, and it is freed when both have
 answered or died.
+
+A tensor for which the pool has no room gets an *overflow* arena of its own size. That is slower,
+since the arena is allocated, opened, closed and freed for the one tensor.
 """
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-from stubd.base.errors import ServingError
 from stubd.base.log import log
-from stubd.base.tasks import Progress
+from stubd.memory import gpu_allocation
 from stubd.memory.device_data import DeviceData, cuda_errors
 from stubd_shm import cuda
 from stubd_shm.allocator import Extents
-from stubd_shm.codes import Code
 
 _LEAST_ARENA_BYTES = 64 << 20
 
 
 class Arena:
-    def __init__(self, number: int, device: int, size: int) -> None:
+    def __init__(self, number: int, device: int, size: int, *, is_overflow: bool) -> None:
         self.number, self.device, self.size = number, device, size
+        self.is_overflow = is_overflow
         with cuda_errors():
-            self.pointer, self.handle = cuda.allocate_shared(device, size)
+            self.pointer, self.handle = gpu_allocation.allocate_shared(device, size)
         self.extents = Extents()
         self.extents.add(0, size)
         self.used = 0
@@ -47,41 +52,44 @@ class Arena:
 
 class Pool:
     def __init__(
-        self, device: int, limit: int, numbers: Iterator[int], shrinking: Progress
+        self, device: int, limit: int, numbers: set[int], loop: asyncio.AbstractEventLoop
     ) -> None:
+        """`numbers` holds those of the arenas of all pools."""
         self.device = device
         self.limit = limit - limit % cuda.GRANULE_BYTES
         self.arenas: dict[int, Arena] = {}  # by number
-        self.shrinking = shrinking  # notified when an arena is freed
+        self._loop = loop
+        self._has_overflowed = False
         self._numbers = numbers
         # Blocks die in finalizers, on any thread, so freeing only takes a note.
         self._freed: deque[tuple[Arena, int, int]] = deque()
 
     @property
     def size(self) -> int:
-        return sum(arena.size for arena in self.arenas.values())
+        return sum(arena.size for arena in self._arenas(overflow=False))
 
     @property
     def used(self) -> int:
         self._collect()
-        return sum(arena.used for arena in self.arenas.values())
+        return sum(arena.used for arena in self._arenas(overflow=False))
 
     @property
-    def is_shrinking(self) -> bool:
-        return any(arena.is_closing for arena in self.arenas.values())
+    def overflow(self) -> int:
+        return sum(arena.size for arena in self._arenas(overflow=True))
 
     def allocate(self, size: int) -> DeviceData:
         """Returns a block, which still holds whatever its last user left there."""
         rounded = _round_up(size or 1, cuda.ALIGNMENT)
         self._collect()
-        for arena in self.arenas.values():
-            if not arena.is_closing and (offset := arena.extents.take(rounded)) is not None:
-                arena.used += rounded
-                arena.used_lately = True
-                release = partial(self._freed.append, (arena, offset, rounded))
-                return DeviceData(arena, offset, size, release)
-        self._grow(rounded)
-        return self.allocate(size)
+        place = self._take(rounded, overflow=False)
+        if place is None and self._grow(rounded):
+            return self.allocate(size)
+        place = place or self._take(rounded, overflow=True)
+        if place is None:
+            self._overflow(rounded)
+            return self.allocate(size)
+        arena, offset = place
+        return DeviceData(arena, offset, size, partial(self._free, arena, offset, rounded))
 
     def trim(self) -> None:
         """Gives up the arenas that have been empty since the last call."""
@@ -99,22 +107,49 @@ class Pool:
         for arena in list(self.arenas.values()):
             self._retire(arena)
 
-    def _grow(self, wanted: int) -> None:
+    def _arenas(self, *, overflow: bool) -> list[Arena]:
+        return [arena for arena in self.arenas.values() if arena.is_overflow == overflow]
+
+    def _take(self, size: int, *, overflow: bool) -> tuple[Arena, int] | None:
+        for arena in self._arenas(overflow=overflow):
+            if not arena.is_closing and (offset := arena.extents.take(size)) is not None:
+                arena.used += size
+                arena.used_lately = True
+                return arena, offset
+        return None
+
+    def _grow(self, wanted: int) -> bool:
         if wanted <= self.limit:
-            for arena in list(self.arenas.values()):
+            for arena in self._arenas(overflow=False):
                 if not arena.used and self.size + wanted > self.limit:
                     self._retire(arena)  # too small, and in the way
         room = self.limit - self.size
-        if wanted > room:
-            raise ServingError(
+        if wanted <= room:
+            size = min(max(_round_up(wanted, cuda.GRANULE_BYTES), _LEAST_ARENA_BYTES), room)
+            self._add_arena(size, is_overflow=False)
+        return wanted <= room
+
+    def _overflow(self, wanted: int) -> None:
+        if not self._has_overflowed:
+            self._has_overflowed = True
+            log.warning(
                 f"the pool of GPU {self.device} has no room for {wanted} bytes: {self.used} of "
-                f"its {self.limit} are in use. Raise the limit with "
-                f"--cuda-memory-pool-byte-size={self.device}:BYTES.",
-                Code.UNAVAILABLE,
+                f"its {self.limit} are in use. Such tensors are allocated one by one, which is "
+                f"slower. Raise the limit with --cuda-memory-pool-byte-size={self.device}:BYTES."
             )
-        size = min(max(_round_up(wanted, cuda.GRANULE_BYTES), _LEAST_ARENA_BYTES), room)
-        arena = Arena(next(self._numbers), self.device, size)
-        self.arenas[arena.number] = arena
+        self._add_arena(_round_up(wanted, cuda.GRANULE_BYTES), is_overflow=True)
+
+    def _add_arena(self, size: int, *, is_overflow: bool) -> None:
+        # Numbers are reused, since an address has room for only a few million.
+        number = next(each for each in itertools.count() if each not in self._numbers)
+        self.arenas[number] = Arena(number, self.device, size, is_overflow=is_overflow)
+        self._numbers.add(number)
+
+    def _free(self, arena: Arena, offset: int, size: int) -> None:
+        self._freed.append((arena, offset, size))
+        if arena.is_overflow:
+            with suppress(RuntimeError):  # the loop has closed, and the pool before it
+                self._loop.call_soon_threadsafe(self._collect)
 
     def _retire(self, arena: Arena) -> None:
         if not arena.is_closing:
@@ -126,9 +161,9 @@ class Pool:
     def _free_if_closed(self, arena: Arena) -> None:
         if arena.is_closing and not arena.importers:
             del self.arenas[arena.number]
-            self.shrinking.notify()
+            self._numbers.remove(arena.number)
             try:
-                cuda.free(self.device, arena.pointer)
+                gpu_allocation.free_shared(self.device, arena.pointer)
             except cuda.CudaError as error:
                 log.error(f"cannot free {arena.size} bytes of the pool: {error}")
 
@@ -137,6 +172,8 @@ class Pool:
             arena, offset, size = self._freed.popleft()
             arena.extents.add(offset, offset + size)
             arena.used -= size
+            if arena.is_overflow and not arena.used:
+                self._retire(arena)
 
 
 def _round_up(size: int, step: int) -> int:

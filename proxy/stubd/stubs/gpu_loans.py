@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from stubd.base.errors import ServingError
+from stubd.base.log import log
 from stubd.memory.gpu_memory import GpuMemory
 from stubd.memory.gpu_pool import Arena
 from stubd_shm import messages
@@ -19,11 +20,17 @@ class Borrower:
         self._link = link
         self._open: dict[int, Arena] = {}  # by number
 
-    async def start(self, device: int) -> None:
-        await self._memory.start(device)
+    async def start(self, device: int) -> bool:
+        """Returns whether the GPU has a pool. If not, its tensors go through the host."""
+        try:
+            await self._memory.start(device)
+        except ServingError as error:
+            log.warning(f"tensors on GPU {device} go through the host: {error.message}")
+            return False
+        return True
 
     async def allocate(self, device: int, size: int) -> Any:
-        block = await self._memory.allocate(device, size)
+        block = (await self._memory.start(device)).allocate(size)
         if self._link.closed:
             raise ServingError("the process that asked has died")
         return self._link.lend_device(block)

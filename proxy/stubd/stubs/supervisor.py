@@ -12,13 +12,14 @@ from stubd.base.cgroups import usable_cores
 from stubd.base.settings import Settings
 from stubd.base.spinning import Polling
 from stubd.config.limits import Limits
-from stubd.config.placement import count_gpus
+from stubd.config.placement import find_gpus
 from stubd.environments.choice import Environment, Environments
 from stubd.inference.gateway import Gateway
 from stubd.inference.model import Model
 from stubd.memory.segments import Segments
 from stubd.memory.tensor_memory import TensorMemory
 from stubd.metrics.custom import CustomMetrics
+from stubd.metrics.gpus import GpuSampler
 from stubd.scheduling.alarm import Alarms
 from stubd.scheduling.limiter import RateLimiter
 from stubd.stubs.crashes import Crashes
@@ -39,7 +40,10 @@ class Supervisor:
         self.settings = settings
         self.memory = memory
         self.gateway = gateway
-        self.gpu_count = count_gpus()
+        gpus = find_gpus()
+        self.gpu_count = len(gpus)
+        sampled = gpus if settings.allow_gpu_metrics else ()
+        self.gpu_sampler = GpuSampler(sampled, settings.metrics_interval_ms / 1000)
         self.cores = usable_cores()
         self.physical_cores: int = psutil.cpu_count(logical=False) or self.cores
         self.stubs: set[Stub] = set()  # every live one
@@ -55,6 +59,7 @@ class Supervisor:
         self.crashes = Crashes()
 
     def close(self) -> None:
+        self.gpu_sampler.close()
         self.forkers.close()
         self.alarms.close()
         self.memory_guard.close()

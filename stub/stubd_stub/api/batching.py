@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,8 +16,10 @@ from stubd_shm.messages import INLINE_BYTES
 from stubd_stub.api.errors import TritonModelException, integer_argument
 from stubd_stub.api.request import InferenceRequest, get_input_tensor_by_name
 from stubd_stub.api.response import InferenceResponse
-from stubd_stub.api.tensor import Array, DeviceTensor, Tensor
+from stubd_stub.api.tensor import Array, DeviceTensor, Tensor, tensor_over
 from stubd_stub.context import context
+from stubd_stub.device_batches import cut_rows, join_on, on_host
+from stubd_stub.dlpack import CUDA
 
 
 @overload
@@ -57,21 +59,46 @@ def _empty_on_device(
     return DeviceTensor("empty", datatype, shape, memory)
 
 
-def stack(requests: Sequence[InferenceRequest], name: str, pad: object = None) -> Array:
+@overload
+def stack(
+    requests: Sequence[InferenceRequest], name: str, pad: object = ..., device: None = None
+) -> Array: ...
+@overload
+def stack(
+    requests: Sequence[InferenceRequest], name: str, pad: object = ..., *, device: int
+) -> Tensor: ...
+def stack(
+    requests: Sequence[InferenceRequest], name: str, pad: object = None, device: int | None = None
+) -> Array | Tensor:
     """One input of all the requests, joined along the first axis.
 
     The other axes are padded at their end to the longest, with `pad`: 0, or b"" for BYTES.
+    With a GPU's number as `device` it is a Tensor on that GPU, and is not joined on the host.
     """
-    arrays = [_input(request, name).as_numpy() for request in requests]
-    if len({(array.ndim, array.dtype) for array in arrays}) != 1 or not arrays[0].ndim:
-        found = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+    tensors = [_input(request, name) for request in requests]
+    kinds = {(len(each._shape), each._datatype.name) for each in tensors}
+    if len(kinds) != 1 or not tensors[0]._shape:
+        found = ", ".join(f"{each._datatype.name}{each.shape()}" for each in tensors)
         raise TritonModelException(f"cannot stack input '{name}' along a first axis: got {found}")
-    shapes = {array.shape[1:] for array in arrays}
-    if len(shapes) == 1:
-        return np.concatenate(arrays)
+    rows = {each._shape[1:] for each in tensors}
+    shape = sum(each._shape[0] for each in tensors), *map(max, zip(*rows, strict=True))
+    if device is not None:
+        tensors = [_padded(each, shape[1:], pad) for each in tensors]
+        return join_on(integer_argument("device", device), tensors, shape)
+    arrays = [on_host(each).as_numpy() for each in tensors]
+    return np.concatenate(arrays) if len(rows) == 1 else _join_padded(arrays, shape, pad)
+
+
+def _padded(tensor: Tensor, row: tuple[int, ...], pad: object) -> Tensor:
+    if tensor._shape[1:] == row:
+        return tensor
+    shape = tensor._shape[0], *row
+    return Tensor(tensor._name, _join_padded([on_host(tensor).as_numpy()], shape, pad))
+
+
+def _join_padded(arrays: list[Array], shape: tuple[int, ...], pad: object) -> Array:
     if pad is None:
         pad = b"" if arrays[0].dtype.hasobject else 0
-    shape = sum(map(len, arrays)), *map(max, zip(*shapes, strict=True))
     stacked = np.full(shape, pad, arrays[0].dtype)
     for array, start in zip(arrays, accumulate(map(len, arrays), initial=0), strict=False):
         stacked[start:][tuple(map(slice, array.shape))] = array
@@ -80,28 +107,47 @@ def stack(requests: Sequence[InferenceRequest], name: str, pad: object = None) -
 
 def split(
     requests: Sequence[InferenceRequest],
-    outputs: Mapping[str, Array],
+    outputs: Mapping[str, Any],
     unpad: Mapping[str, str] | None = None,
 ) -> list[InferenceResponse]:
     """The reverse of `stack`: one response for each request, with its rows of every output.
 
+    An output is an array, or a contiguous tensor on a GPU from any library that has DLPack.
     `unpad={"OUT": "IN"}` also cuts OUT back, on each axis where `stack` had to pad IN.
     """
     bounds = list(accumulate(map(_rows, requests), initial=0))
     parts: list[list[Tensor]] = [[] for _ in requests]
     for name, output in outputs.items():
-        array = np.asarray(output)
-        if array.shape[:1] != (bounds[-1],):
+        whole = Tensor.from_dlpack(name, output) if _is_tensor(output) else np.asarray(output)
+        shape = whole.shape() if isinstance(whole, Tensor) else list(whole.shape)
+        if shape[:1] != [bounds[-1]]:
             raise TritonModelException(
-                f"cannot split output '{name}' of shape {list(array.shape)}: "
+                f"cannot split output '{name}' of shape {shape}: "
                 f"the requests have {bounds[-1]} rows"
             )
-        pieces = [array[start:end] for start, end in pairwise(bounds)]
-        if unpad and name in unpad:
-            pieces = _unpadded(pieces, [_input(request, unpad[name]) for request in requests])
-        for part, piece in zip(parts, pieces, strict=True):
-            part.append(Tensor(name, piece))
+        originals = [_input(each, unpad[name]) for each in requests if unpad and name in unpad]
+        if isinstance(whole, DeviceTensor) and not originals:
+            tensors = cut_rows(whole, requests, bounds)
+        elif isinstance(whole, Tensor):
+            pieces = map(np.ascontiguousarray, _pieces(on_host(whole)._memory, bounds, originals))
+            tensors = [tensor_over(name, whole._datatype, each.shape, each) for each in pieces]
+        else:
+            tensors = [Tensor(name, each) for each in _pieces(whole, bounds, originals)]
+        for part, tensor in zip(parts, tensors, strict=True):
+            part.append(tensor)
     return [InferenceResponse(part) for part in parts]
+
+
+def _is_tensor(output: Any) -> bool:
+    """Whether it is one of ours, or another library's on a GPU."""
+    if isinstance(output, Tensor):
+        return True
+    return hasattr(output, "__dlpack_device__") and output.__dlpack_device__()[0] == CUDA
+
+
+def _pieces(array: Array, bounds: list[int], originals: list[Tensor]) -> list[Array]:
+    pieces = [array[start:end] for start, end in pairwise(bounds)]
+    return _unpadded(pieces, originals) if originals else pieces
 
 
 def _unpadded(pieces: list[Array], originals: list[Tensor]) -> list[Array]:

@@ -204,7 +204,7 @@ class InferenceRequest:
             parents = [key for key in parents if not context.cancelled.get(key)]
         preferred = None if self._responder else self._preferred_device
         if preferred is not None:
-            connection.transfer.device.prefer(preferred)
+            connection.transfer.device.has_pool(preferred)  # the first call starts the pool
         fields = self._id, tensors, self._requested, self._extras, bool(decoupled), preferred
         return OutgoingCall(connection, parents, *self._callee, *fields)
 

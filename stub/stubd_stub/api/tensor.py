@@ -123,16 +123,21 @@ class DeviceTensor(Tensor):
         return self.__dlpack__()
 
     def __dlpack__(self, stream: object = None) -> Any:
-        """All work on the tensor is over when this returns, so it is ready for any stream."""
+        pointer = self.ready_pointer(waits=stream != _NO_SYNCHRONIZATION)
+        device = self._memory.device
+        return dlpack.export_from_device(pointer, device, self._shape, self._datatype, self)
+
+    def ready_pointer(self, *, waits: bool = True) -> int:
+        """Waits until all work on the tensor is over, so that any stream may use its address."""
         memory = self._memory
         try:
             pointer = memory.pointer
-            if not memory.is_quiet and stream != _NO_SYNCHRONIZATION:
+            if waits and not memory.is_quiet:
                 cuda.synchronize(memory.device)
         except cuda.CudaError as error:
             raise TritonModelException(str(error)) from None
         memory.is_quiet = False
-        return dlpack.export_from_device(pointer, memory.device, self._shape, self._datatype, self)
+        return pointer
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._memory.device

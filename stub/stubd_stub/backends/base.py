@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import json
+import math
 from abc import ABC, abstractmethod
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
-from stubd_shm.datatypes import BF16
+from stubd_shm.datatypes import BF16, BYTES
 from stubd_stub.api.errors import TritonError, TritonModelException
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.request import InferenceRequest
 from stubd_stub.api.response import InferenceResponse
-from stubd_stub.api.tensor import Array, Tensor, tensor_over
+from stubd_stub.api.tensor import Array, DeviceTensor, Tensor, tensor_over
 from stubd_stub.backends.options import BackendOptions
 from stubd_stub.backends.signature import Ports, check, state_outputs
+from stubd_stub.device_batches import cut_rows, join_on, on_host
 from stubd_stub.dlpack import import_tensor
 from stubd_stub.shared_errors import log_and_withhold
 
-Arrays = dict[str, Array]
+Arrays = dict[str, Any]  # NumPy arrays or, for a model with a `gpu`, also DeviceTensors
 BFLOAT16 = np.dtype([("bfloat16", "u2")])  # NumPy has none; this keeps it apart from uint16
 
 
 class FrameworkModel(ABC):
     """A TritonPythonModel for any framework that maps named arrays to named arrays."""
+
+    # If `load` sets this, `run` gets all inputs but BYTES on that GPU, and may give outputs there.
+    gpu: int | None = None
 
     @abstractmethod
     def load(self, options: BackendOptions, kind: str, device_id: int) -> Ports | None:
@@ -115,32 +121,35 @@ class FrameworkModel(ABC):
         return str(error) if isinstance(error, TritonModelException) else self.explain(error)
 
     def _run_together(self, group: list[InferenceRequest]) -> list[InferenceResponse]:
-        given = [{each.name(): _array(each) for each in request.inputs()} for request in group]
+        given = [{each.name(): each for each in request.inputs()} for request in group]
         inputs = {name: self._join(name, [each[name] for each in given]) for name in given[0]}
         wanted = [name for request in group for name in request.requested_output_names()]
         outputs = self.run(inputs, list(dict.fromkeys(wanted + self._states)))
         if not self._is_batched:
-            tensors = [_tensor(name, np.atleast_1d(array)) for name, array in outputs.items()]
-            return [InferenceResponse(tensors)]
+            return [InferenceResponse([_whole(name, value) for name, value in outputs.items()])]
         first = next(name for name in inputs if name not in self._per_batch)
-        bounds = list(accumulate((len(each[first]) for each in given), initial=0))
-        for name, array in outputs.items():
-            if array.shape[:1] != (bounds[-1],):
-                raise TritonModelException(
-                    f"output '{name}' has shape {list(array.shape)} for a batch of {bounds[-1]}. "
-                    "If its first dimension is not the batch, set max_batch_size to 0."
-                )
-        return [
-            InferenceResponse([_tensor(name, array[start:end]) for name, array in outputs.items()])
-            for start, end in pairwise(bounds)
-        ]
+        bounds = list(accumulate((each[first]._shape[0] for each in given), initial=0))
+        columns = [_rows(name, value, group, bounds) for name, value in outputs.items()]
+        return [InferenceResponse([each[index] for each in columns]) for index in range(len(group))]
 
-    def _join(self, name: str, arrays: list[Array]) -> Array:
+    def _join(self, name: str, tensors: list[Tensor]) -> Array | DeviceTensor:
+        first = tensors[0]
         if name in self._ragged:
-            return np.concatenate(arrays, axis=None)
-        if name in self._scalars:
-            return arrays[0].reshape(())
-        return arrays[0] if len(arrays) == 1 or name in self._per_batch else np.concatenate(arrays)
+            shape: tuple[int, ...] = (sum(math.prod(each._shape) for each in tensors),)
+        elif name in self._scalars:
+            shape = ()
+        elif len(tensors) == 1 or name in self._per_batch:
+            tensors, shape = [first], first._shape
+        else:
+            shape = sum(each._shape[0] for each in tensors), *first._shape[1:]
+        if self.gpu is None or first._datatype is BYTES:
+            arrays = [_array(on_host(each)) for each in tensors]
+            joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=None)
+            return joined.reshape(shape)
+        is_there = isinstance(first, DeviceTensor) and first._memory.device == self.gpu
+        if is_there and len(tensors) == 1:
+            return _reshaped(first, shape)
+        return join_on(self.gpu, tensors, shape)
 
 
 def decoded(name: str, array: Array) -> list[str]:
@@ -155,6 +164,32 @@ def _array(tensor: Tensor) -> Array:
     if tensor.triton_dtype() == BF16.number:
         return import_tensor(tensor)[0].view(BFLOAT16)
     return tensor.as_numpy()
+
+
+def _whole(name: str, value: Array | DeviceTensor) -> Tensor:
+    """An unbatched output. A scalar travels with the shape [1]."""
+    if isinstance(value, DeviceTensor):
+        return _reshaped(value, value._shape or (1,))
+    return _tensor(name, np.atleast_1d(value))
+
+
+def _rows(
+    name: str, value: Array | DeviceTensor, group: list[InferenceRequest], bounds: list[int]
+) -> list[Tensor]:
+    """Each request's rows of a batched output."""
+    shape = value._shape if isinstance(value, DeviceTensor) else value.shape
+    if shape[:1] != (bounds[-1],):
+        raise TritonModelException(
+            f"output '{name}' has shape {list(shape)} for a batch of {bounds[-1]}. "
+            "If its first dimension is not the batch, set max_batch_size to 0."
+        )
+    if isinstance(value, DeviceTensor):
+        return cut_rows(value, group, bounds)
+    return [_tensor(name, value[start:end]) for start, end in pairwise(bounds)]
+
+
+def _reshaped(tensor: Any, shape: tuple[int, ...]) -> DeviceTensor:
+    return DeviceTensor(tensor._name, tensor._datatype, shape, tensor._memory)
 
 
 def _tensor(name: str, array: Array) -> Tensor:

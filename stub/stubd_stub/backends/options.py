@@ -81,6 +81,17 @@ class BackendOptions:
         self._read.add("optimization.graph.level")
         return int(self.config["optimization"].get("graph", {}).get("level", 0))
 
+    def graph_batch_sizes(self) -> list[int] | None:
+        """None unless CUDA graphs are asked for; then the batch sizes of `graph_spec`, if any."""
+        self._read.add("optimization.cuda.graphs")
+        cuda = self.config["optimization"].get("cuda", {})
+        if not cuda.get("graphs"):
+            return None
+        specs = cuda.get("graph_spec", [])
+        if not any(each.get("input") or each.get("graph_lower_bound") for each in specs):
+            self._read.add("optimization.cuda.graph_spec")
+        return [each["batch_size"] for each in specs if each.get("batch_size")]
+
     def accelerator(self, kind: str, name: str, keys: list[str]) -> dict[str, str] | None:
         """Returns an accelerator's parameters among `keys`, or None if the config lacks it."""
         label = f"{kind}_execution_accelerator {name}"

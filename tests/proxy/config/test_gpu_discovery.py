@@ -9,8 +9,10 @@ import pytest
 
 from tests.support.models import model, write_models
 from tests.support.scraping import samples
+from tests.support.waiting import wait_until
 
 DRIVER = """
+#include <stdio.h>
 #include <stdlib.h>
 int is_initialized;
 int cuInit(unsigned flags) {
@@ -21,6 +23,14 @@ int cuInit(unsigned flags) {
 int cuDeviceGetCount(int *count) {
     *count = 2;
     return is_initialized ? 0 : 3;
+}
+int cuDeviceGet(int *device, int number) {
+    *device = number;
+    return 0;
+}
+int cuDeviceGetPCIBusId(char *text, int length, int device) {
+    snprintf(text, length, "0000:%02X:00.0", device);
+    return 0;
 }
 """
 EMBEDS = """
@@ -53,6 +63,11 @@ def server(serve_for_module, driver):
 
 def test_kind_auto_uses_every_gpu_that_the_driver_has(server):
     assert sorted(server.marks("placed")) == ["GPU0", "GPU1"]
+
+
+def test_a_missing_management_library_is_logged_and_costs_only_its_metrics(server):
+    wait_until(lambda: "there are no nv_gpu_ metrics" in server.log, "the warning")
+    assert not samples(server, "nv_gpu_utilization")
 
 
 def test_the_instances_of_one_group_on_two_gpus_differ_in_a_label(server):

@@ -44,6 +44,7 @@ def ensemble(config, *steps):
 
 
 SECOND_OUTPUT = 'output { name: "OTHER" data_type: TYPE_FP32 dims: [-1] }\n'
+SECOND_TEXT = 'output { name: "TEXT" data_type: TYPE_STRING dims: [-1] }\n'
 MODELS = {
     "to_gpu": declared(TO_GPU, FLOATS),
     "add_one": declared(ADD_ONE, FLOATS),
@@ -68,6 +69,7 @@ MODELS = {
     "chain": ensemble(TEXT, "IN to_gpu a", "a add_one b", "b add_one c", "c on_gpu OUT"),
     "to_host": ensemble(TEXT, "IN to_gpu a", "a on_cpu OUT"),
     "fan": ensemble(FLOATS + SECOND_OUTPUT, "IN to_gpu a", "a add_one OUT", "a add_one OTHER"),
+    "twice": ensemble(TEXT + SECOND_TEXT, "IN to_gpu a", "a on_gpu OUT", "a on_gpu TEXT"),
     "inner": ensemble(FLOATS, "IN add_one OUT"),
     "outer": ensemble(TEXT, "IN to_gpu a", "a inner b", "b on_gpu OUT"),
     "through_cache": ensemble(FLOATS, "IN to_gpu a", "a cached OUT"),
@@ -123,10 +125,16 @@ def test_each_reader_of_a_tensor_gets_its_own(server, count):
     assert [outputs[name].tolist() for name in ("OUT", "OTHER")] == [[2] * count] * 2
 
 
-def test_a_copy_for_a_second_reader_that_does_not_fit_fails_the_request(server):
-    with pytest.raises(InferenceServerException, match="the pool of GPU 0 has no room"):
-        server.infer("fan", IN=np.tile(ONES, 5))
-    assert described(server, "chain") == ["gpu", 3]
+def test_a_copy_for_a_second_reader_need_not_fit_the_pool(server):
+    outputs = server.infer("twice", IN=np.tile(ONES, 5))
+    assert [json.loads(outputs[name][0]) for name in ("OUT", "TEXT")] == [["gpu", 1]] * 2
+
+
+@on_stand_in
+def test_a_tensor_that_no_step_takes_on_the_gpu_never_enters_the_pool(server):
+    before = len(calls(server, "device_copy")), len(calls(server, "download", server.pid))
+    assert described(server, "to_host") == ["cpu", 1]
+    assert (len(calls(server, "device_copy")), len(calls(server, "download", server.pid))) == before
 
 
 def test_a_tensor_stays_on_the_device_through_a_nested_ensemble(server):
@@ -146,9 +154,12 @@ def test_implicit_state_may_be_returned_from_the_gpu(server):
     server.infer("sum", options={"sequence_id": 1, "sequence_end": True}, IN=np.float32([0]))
 
 
-def test_a_copy_that_finds_the_pool_full_leaves_no_bytes_counted_as_in_flight(serve_gpu):
+@on_stand_in
+def test_a_copy_that_finds_the_gpu_full_leaves_no_bytes_counted_as_in_flight(serve_gpu):
     limits = f"--cuda-memory-pool-byte-size=0:{8 * MIB}", f"--max-bytes-in-flight={32 * MIB}"
-    server = serve_gpu({name: MODELS[name] for name in ("fan", "to_gpu", "add_one")}, *limits)
+    models = {name: MODELS[name] for name in ("fan", "to_gpu", "add_one")}
+    server = serve_gpu(models, *limits, STAND_IN_BYTES=str(8 * MIB))
     for _ in range(8):
-        with pytest.raises(InferenceServerException, match="the pool of GPU 0 has no room"):
+        with pytest.raises(InferenceServerException, match="CUDA failed on GPU 0"):
             server.infer("fan", IN=np.tile(ONES, 5))
+        wait_for_empty_pool(server)

@@ -39,7 +39,7 @@ CASES = gpu_cases("""
         return outcome(calling("to_gpu", IN=np.ones(9 * N, np.float32)).exec())
 
     def too_large_to_allocate(request):
-        pb_utils.empty(9 * N, np.float32, device=0)
+        return seen(pb_utils.empty(9 * N, np.float32, device=0))
 
     def larger_than_an_arena(request):
         return pb_utils.empty(70 * N, np.float32, device=0).shape()
@@ -104,20 +104,25 @@ def test_a_model_that_answers_clients_from_the_gpu_gives_the_proxy_no_context(se
     assert calls(server, "context", server.pid) == calls(server, "malloc") == []
 
 
-@pytest.mark.parametrize("case", ["too_large_an_input", "too_large_an_output"])
-def test_running_out_fails_that_request_alone_and_names_the_flag(tight, case):
-    code, message = run(tight, case)
-    assert code == "UNAVAILABLE"
-    assert f"no room for {9 * MIB} bytes" in message
-    assert "--cuda-memory-pool-byte-size=0:" in message
-    assert run(tight, "small") == ["gpu", 2]
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [("too_large_an_input", 2), ("too_large_an_output", 1), ("too_large_to_allocate", 0)],
+)
+def test_what_does_not_fit_the_pool_stays_on_the_gpu_and_is_freed_at_once(tight, case, expected):
+    assert run(tight, case) == ["gpu", expected]
+    assert tight.log.count("--cuda-memory-pool-byte-size=0:BYTES") == 1
     wait_for_empty_pool(tight)
     assert pool(tight, "bytes") <= 8 * MIB
 
 
-def test_allocating_beyond_the_limit_raises_in_the_model(tight):
-    with pytest.raises(InferenceServerException, match="the pool of GPU 0 has no room"):
-        run(tight, "too_large_to_allocate")
+@on_stand_in
+def test_a_tensor_for_which_the_gpu_itself_has_no_room_goes_through_the_host(serve_gpu):
+    server = serve_gpu(BASE, limit(0), STAND_IN_BYTES=str(8 * MIB))
+    assert run(server, "too_large_an_output") == ["cpu", 1]
+    assert run(server, "small") == ["gpu", 2]
+    with pytest.raises(InferenceServerException, match="CUDA failed on GPU 0"):
+        run(server, "too_large_to_allocate")
+    wait_for_empty_pool(server)
 
 
 def test_an_idle_arena_is_freed_and_the_pool_grows_again(tight):
@@ -131,6 +136,9 @@ def test_an_empty_arena_makes_way_for_a_larger_one(serve_gpu):
     run(server, "small")
     wait_for_empty_pool(server)
     assert run(server, "larger_than_an_arena") == [70 * MIB // 4]
+    wait_until(lambda: pool(server, "bytes") != 64 * MIB, "the small arena to be freed")
+    run(server, "larger_than_an_arena")
+    assert pool(server, "bytes") <= 80 * MIB
 
 
 @on_stand_in
@@ -146,13 +154,12 @@ def test_an_arena_waits_for_a_stub_that_has_it_open_until_that_dies(serve_gpu):
     with ThreadPoolExecutor() as threads:
         threads.submit(server.infer, "stuck")
         (pid,) = server.wait_at_gate("stuck")
-        with pytest.raises(InferenceServerException, match="no room"):
-            run(server, "larger_than_an_arena")
-        assert calls(server, "free") == []
+        assert run(server, "larger_than_an_arena") == [70 * MIB // 4]
+        wait_until(lambda: calls(server, "free"), "the overflow to be freed")
+        assert calls(server, "free") == [str(70 * MIB)]
         os.kill(pid, signal.SIGKILL)
         server.open_gate("stuck")
-    wait_until(lambda: calls(server, "free"), "the arena to be freed")
-    assert run(server, "larger_than_an_arena") == [70 * MIB // 4]
+    wait_until(lambda: str(64 * MIB) in calls(server, "free"), "the arena to be freed")
 
 
 def test_a_killed_stub_leaks_no_block_and_what_it_had_sent_stays(serve_gpu):
@@ -203,26 +210,13 @@ def test_an_exception_that_only_sounds_like_a_sticky_error_costs_no_stub(tight):
     assert len(set(tight.marks("faulty")[-2:])) == 1
 
 
-def test_a_missing_cupy_is_named(serve, tmp_path):
-    (tmp_path / "cupy.py").write_text("raise ImportError('not installed')")
-    code = """
-        class OnGpu:
-            def __dlpack_device__(self):
-                return 2, 0
-
-            def __dlpack__(self):
-                raise AssertionError
-
-        class TritonPythonModel:
-            def execute(self, requests):
-                if requests[0].inputs():
-                    pb_utils.Tensor.from_dlpack("OUT", OnGpu())
-                pb_utils.empty(1, device=0)
-    """
-    server = serve({"m": model(code)}, env={"PYTHONPATH": str(tmp_path)})
-    for inputs in {}, {"IN": [1]}:
-        with pytest.raises(InferenceServerException, match=r"need CuPy.*pip install cupy-cuda12x"):
-            server.infer("m", **inputs)
+@on_stand_in
+def test_without_cupy_the_server_moves_tensors_through_the_host_and_says_why(serve_gpu):
+    server = serve_gpu(BASE, STAND_IN_HIDES_CUPY="server")
+    assert run(server, "too_large_an_output") == ["cpu", 1]
+    assert "go through the host: a GPU's pool needs CuPy" in server.log
+    with pytest.raises(InferenceServerException, match="pip install cupy-cuda12x"):
+        run(server, "too_large_to_allocate")
 
 
 def test_force_cpu_only_input_tensors_is_yes_or_no(serve):

@@ -1,5 +1,7 @@
 """GPU tensors between a caller and its callees, and the five promises."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -13,13 +15,17 @@ from tests.support.gpu import (
     gpu_cases,
     gpu_model,
     on_stand_in,
+    pool,
     run,
     wait_for_empty_pool,
 )
 from tests.support.inside import DECOUPLED
 from tests.support.models import model
+from tests.support.waiting import wait_until
 
 CASES = """
+    import gc, threading
+
     def described(name, array):
         return json.loads(got(calling(name, IN=array).exec())[0])
 
@@ -118,6 +124,41 @@ CASES = """
             made = [calling("add_one", IN=ones()).async_exec() for _ in range(2)]
             return [seen(output(each)) for each in await asyncio.gather(*made)]
         return asyncio.run(both())
+
+    def capture_while_collecting():
+        stream = cupy.cuda.Stream(non_blocking=True)
+        with stream:
+            stream.begin_capture()
+            kept.clear()
+            gc.collect()
+            if threading.current_thread() is not threading.main_thread():
+                hold("capture")
+            stream.end_capture()
+        mark("captured")
+
+    def keep_in_a_cycle():
+        kept.append([cupy.from_dlpack(pb_utils.empty(N, np.float32, device=0))])
+        kept[0].append(kept[0])
+
+    def dropped_in_capture(request):
+        keep_in_a_cycle()
+        capture_while_collecting()
+        return "captured"
+
+    def keep_for_capture(request):
+        keep_in_a_cycle()
+
+    def capture_in_background(request):
+        threading.Thread(target=capture_while_collecting).start()
+
+    def nothing(request):
+        return None
+
+    def many_calls(request):
+        for _ in range(8):
+            seen(output(calling("to_gpu", IN=np.ones(N, np.float32)).exec()))
+        calling("echo", IN=np.ones(1)).exec()
+        hold("many_calls")
 
     def forked(request):
         mine = pb_utils.empty(N, np.float32, device=0)
@@ -295,6 +336,32 @@ def test_pieces_of_one_block_arrive_aligned_and_apart(server):
 
 def test_awaited_calls_carry_gpu_tensors(server):
     assert run(server, "awaited") == [["gpu", 2]] * 2
+
+
+def test_a_block_that_is_dropped_during_a_capture_leaves_it_intact(server):
+    assert run(server, "dropped_in_capture") == "captured"
+
+
+def test_a_threads_capture_survives_its_dropped_block_while_the_stub_goes_on(server):
+    before = len(server.marks("captured"))
+    run(server, "keep_for_capture")
+    run(server, "capture_in_background")
+    server.wait_at_gate("capture")
+    run(server, "nothing")
+    assert pool(server) == MIB
+    server.open_gate("capture")
+    wait_until(lambda: len(server.marks("captured")) > before, "the capture to end")
+
+
+def test_a_long_execute_releases_what_it_drops_with_each_call(server):
+    with ThreadPoolExecutor() as threads:
+        done = threads.submit(run, server, "many_calls")
+        server.wait_at_gate("many_calls")
+        try:
+            wait_for_empty_pool(server)
+        finally:
+            server.open_gate("many_calls")
+        done.result()
 
 
 def test_a_forked_worker_is_refused_the_gpu_and_harms_nothing(server):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from stubd.base.log import log
+from stubd.memory import gpu_allocation
 from stubd.memory.device_data import DeviceData, cuda_errors
 from stubd.memory.gpu_pool import Pool
 from stubd.memory.segments import Segments
@@ -24,7 +25,7 @@ class DeviceRegion(UpstreamRegion):
 
     def _open(self) -> None:
         with cuda_errors():
-            self.pointer, self._handle = cuda.allocate_shared(self.device, self.size)
+            self.pointer, self._handle = gpu_allocation.allocate_shared(self.device, self.size)
         self.memory: DeviceData = DeviceData(self, 0, self.size)
 
     def registration_fields(self) -> dict[str, Any]:
@@ -35,7 +36,7 @@ class DeviceRegion(UpstreamRegion):
 
     def free(self) -> None:
         try:
-            cuda.free(self.device, self.pointer)
+            gpu_allocation.free_shared(self.device, self.pointer)
         except cuda.CudaError as error:
             log.error(f"cannot free a region of {self.size} bytes: {error}")
 

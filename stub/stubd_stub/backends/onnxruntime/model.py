@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from stubd_shm.datatypes import BY_NUMPY
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
+from stubd_stub.api.tensor import DeviceTensor
 from stubd_stub.backends.base import Arrays, FrameworkModel, decoded
-from stubd_stub.backends.onnxruntime.providers import CPU, providers
+from stubd_stub.backends.onnxruntime.providers import CPU, CUDA, providers
 from stubd_stub.backends.options import BackendOptions, Config, model_file
 from stubd_stub.backends.signature import Port, Ports, complete
+from stubd_stub.device_memory import DeviceMemory
 
 _Level = onnxruntime.GraphOptimizationLevel
 _LEVELS = {-1: _Level.ORT_ENABLE_BASIC, 1: _Level.ORT_ENABLE_EXTENDED, 2: _Level.ORT_DISABLE_ALL}
@@ -49,15 +53,48 @@ class TritonPythonModel(FrameworkModel):
             self._run_options.add_run_config_entry(_SHRINKAGE, arenas)
         ports = _ports(self._session, config)
         self._outputs = [name for name, port in ports.output.items() if port.data_type]
+        nodes = *self._session.get_inputs(), *self._session.get_outputs()
+        # ONNX Runtime binds only tensors of numbers to a device's memory.
+        if CUDA in self._session.get_providers() and all(map(_holds_numbers, nodes)):
+            self.gpu = device_id
         return ports
 
     def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
+        outputs = outputs or self._outputs
+        if self.gpu is not None:
+            return self._run_on(self.gpu, inputs, outputs)
         for name, array in inputs.items():
             if array.dtype.hasobject:  # it would take str() of bytes, quotes and all
                 inputs[name] = np.array(decoded(name, array), object).reshape(array.shape)
-        outputs = outputs or self._outputs
         results = self._session.run(outputs, inputs, self._run_options)
         return dict(zip(outputs, results, strict=True))
+
+    def _run_on(self, gpu: int, inputs: dict[str, DeviceTensor], outputs: list[str]) -> Arrays:
+        binding = self._session.io_binding()
+        for name, tensor in inputs.items():
+            element, pointer = tensor._datatype.storage.type, tensor.ready_pointer()
+            binding.bind_input(name, "cuda", gpu, element, tensor.shape(), pointer)
+        for name in outputs:
+            binding.bind_output(name, "cuda", gpu)
+        self._session.run_with_iobinding(binding, self._run_options)
+        results = {}
+        for name, value in zip(outputs, binding.get_outputs(), strict=True):
+            datatype, shape = BY_NUMPY[np.dtype(_element(value.data_type()))], tuple(value.shape())
+            size = math.prod(shape) * datatype.size
+            # A value is a reference into its binding, and may be one of the inputs.
+            memory = DeviceMemory(gpu, size, (value, binding, inputs), size and value.data_ptr())
+            results[name] = DeviceTensor(name, datatype, shape, memory)
+        return results
+
+
+def _element(onnx_type: str) -> str:
+    """NumPy's name for the elements of a type such as "tensor(float)", if it has one."""
+    element = onnx_type[7:-1] if onnx_type.startswith("tensor(") else onnx_type
+    return _ELEMENTS.get(element, element)
+
+
+def _holds_numbers(node: Any) -> bool:
+    return _element(node.type) in {dtype.name for dtype in BY_NUMPY if not dtype.hasobject}
 
 
 def _path(config: Config) -> str:
@@ -67,9 +104,8 @@ def _path(config: Config) -> str:
 
 def _ports(session: Any, config: Config) -> Ports:
     def port(node: Any) -> Port:
-        element = node.type[7:-1] if node.type.startswith("tensor(") else node.type
         shape = [size if isinstance(size, int) else -1 for size in node.shape]
-        return Port(_ELEMENTS.get(element, element), shape)
+        return Port(_element(node.type), shape)
 
     declared = {tensor["name"] for tensor in config["input"]}
     replaced = [each for each in session.get_overridable_initializers() if each.name in declared]

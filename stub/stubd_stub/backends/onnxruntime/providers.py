@@ -13,7 +13,7 @@ from stubd_stub.api.logger import Logger
 from stubd_stub.backends.options import BackendOptions, as_switch
 
 CPU = "CPUExecutionProvider"
-_CUDA = "CUDAExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 _OPENVINO = "OpenVINOExecutionProvider"
 _TENSORRT = "TensorrtExecutionProvider"
 
@@ -68,10 +68,10 @@ def providers(options: BackendOptions, gpu: int | None) -> dict[str, Settings]:
     if gpu is not None:
         if _TENSORRT in installed and (tensorrt := _tensorrt(options)):
             chosen[_TENSORRT] = tensorrt | {"device_id": gpu}
-        if _CUDA in installed:
-            chosen[_CUDA] = _cuda(options) | {"device_id": gpu}
+        if CUDA in installed:
+            chosen[CUDA] = _cuda(options) | {"device_id": gpu}
         else:
-            Logger.log_warn(f"running without {_CUDA}, which needs the package onnxruntime-gpu")
+            Logger.log_warn(f"running without {CUDA}, which needs the package onnxruntime-gpu")
     if _OPENVINO in installed and options.accelerator("cpu", "openvino", []) is not None:
         chosen[_OPENVINO] = {"device_type": "CPU"}
     return chosen | {CPU: {}}

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from stubd_stub.api.errors import TritonModelException
+from stubd_stub.api.graphs import cuda_graphs
 from stubd_stub.api.logger import Logger
 from stubd_stub.api.model_config import ModelConfig
-from stubd_stub.api.tensor import Array
+from stubd_stub.api.tensor import Array, DeviceTensor, Tensor
 from stubd_stub.backends.base import BFLOAT16, Arrays, FrameworkModel, decoded
 from stubd_stub.backends.options import BackendOptions, Config
 from stubd_stub.backends.pytorch.naming import arguments_by_input, is_text, results_by_output
@@ -44,6 +45,11 @@ class TritonPythonModel(FrameworkModel):
             kind = "CPU"
         device = {"CPU": "cpu", "GPU": f"cuda:{device_id}", "MODEL": None}[kind]
         self._program = program = load_program(options, device)
+        self._call = program.call
+        if kind == "GPU":
+            self.gpu = device_id
+            if _suits_graphs(config) and (sizes := options.graph_batch_sizes()) is not None:
+                self._call = cuda_graphs(program.call, config["max_batch_size"], batch_sizes=sizes)
         self._outputs = _output_names(config)
         self._arguments = _arguments(program, config) if config["input"] else None
         return None if program.inputs is None else _ports(program, config)
@@ -58,20 +64,37 @@ class TritonPythonModel(FrameworkModel):
             for name, array in inputs.items()
         }
         with self._mode(), torch.jit.optimized_execution(self._is_optimized):
-            results = results_by_output(self._program.call(given), self._outputs)
-        return {name: _array(name, results[name]) for name in outputs or results if name in results}
+            results = results_by_output(self._call(given), self._outputs)
+        convert = _array if self.gpu is None else _where_it_is
+        return {
+            each: convert(each, results[each]) for each in outputs or results if each in results
+        }
 
     def explain(self, error: Exception) -> str:
         """Keeps the last line, since TorchScript puts a traceback before the cause."""
         return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
-def _argument(name: str, array: Array, device: Any) -> Any:
+def _suits_graphs(config: Config) -> bool:
+    """A capture runs the model several times, and padding needs one first axis for all inputs."""
+    is_ragged = config["batch_input"] or any(each["allow_ragged_batch"] for each in config["input"])
+    return "sequence_batching" not in config and not is_ragged
+
+
+def _argument(name: str, array: Array | DeviceTensor, device: Any) -> Any:
+    if isinstance(array, DeviceTensor):
+        return torch.from_dlpack(array.to_dlpack())
     if array.dtype.hasobject:
         return decoded(name, array)
     if array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)
+
+
+def _where_it_is(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.is_cuda:
+        return Tensor.from_dlpack(name, value.detach().contiguous())
+    return _array(name, value)
 
 
 def _array(name: str, value: Any) -> Any:

@@ -4,9 +4,9 @@ import ctypes
 from types import SimpleNamespace
 
 import numpy as np
+import stand_in_device as runtime
 
 from cupy import cuda
-from cupy.cuda import runtime
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)

@@ -1,12 +1,9 @@
-import itertools
 import threading
 
-from cupy.cuda import driver, runtime
+import stand_in_device
 
-# Not in cupy/__init__.py: a second thread that imports cupy.cuda does not wait for that to end.
-driver.install()
+from cupy.cuda import runtime
 
-_numbers = itertools.count(1)
 _thread = threading.local()
 
 
@@ -17,7 +14,14 @@ def current_stream():
 class Stream:
     def __init__(self, non_blocking):
         assert non_blocking, "the default stream waits for no other here"
-        self.ptr = next(_numbers)
+        self.ptr = stand_in_device.new_stream()
+
+    def begin_capture(self):
+        self._capture = stand_in_device.capturing()
+        self._capture.__enter__()
+
+    def end_capture(self):
+        self._capture.__exit__(None, None, None)
 
     def __enter__(self):
         _thread.stream = self.ptr

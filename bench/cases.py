@@ -10,7 +10,7 @@ from bench.drivers.beside import Beside
 from bench.drivers.light_grpc import LightGrpc
 from bench.drivers.perf_analyzer import PerfAnalyzer
 from bench.drivers.wrk import Wrk
-from bench.figures import Better, Goal, Under
+from bench.figures import AtLeast, Better, Goal, Under
 from bench.http_client import HttpClient
 from bench.layouts import callees_in_triton, stubd_in_front, triton_in_front
 from bench.probes import AtRest, Load, Probe, Recovery, Start, idle_cpu, memory
@@ -18,6 +18,7 @@ from bench.python_api import PythonApi
 from bench.real_models import IMAGE_PIPELINE, MINILM, RealModel
 from bench.repository import Model
 from bench.servers import SERVERS
+from bench.under_load import Overload, UnsetThreads, VariedTexts
 from bench.workload import Workload
 
 
@@ -151,6 +152,11 @@ CASES = (
         faster(1),
     ),
     Case("MiniLM, one sentence, gRPC", RealModel(MINILM), faster(1), WITH_DIRECT),
+    Case("MiniLM, no thread count set, 4 clients", UnsetThreads(), (AtLeast("share", 0.85),)),
+    Case(
+        "MiniLM, texts of varied length, 64 clients", VariedTexts(64), faster(2, Better("p99", 1))
+    ),
+    Case("overload, twice the capacity, timely answers", Overload(2), (AtLeast("share", 0.8),)),
     Case("image pipeline, one JPEG, gRPC", RealModel(IMAGE_PIPELINE), faster(1), WITH_DIRECT),
     Case("Python API, small", PythonApi(SMALL), (), ("stubd",)),
     Case("Python API, 16 MB", PythonApi(LARGE), (), ("stubd",)),

@@ -69,7 +69,19 @@ class Under:
         return None if value is None else value < self.limit
 
 
-Goal = Better | Under
+@dataclass(frozen=True)
+class AtLeast:
+    """The goal that stubd reaches a figure."""
+
+    metric: str
+    floor: float
+
+    def met(self, result: Result) -> bool | None:
+        value = result.median("stubd", self.metric)
+        return None if value is None else value >= self.floor
+
+
+Goal = Better | Under | AtLeast
 
 
 @dataclass(frozen=True)

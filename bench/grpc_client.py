@@ -16,17 +16,17 @@ from bench.workload import Tensors, Workload
 
 
 def ask_unary(server: Server, workload: Workload) -> list[Tensors]:
-    with _connect(server) as service:
-        return [_decode(service.ModelInfer(encode(workload), timeout=TIMEOUT_SECONDS))]
+    with connect(server) as service:
+        return [decode(service.ModelInfer(encode(workload), timeout=TIMEOUT_SECONDS))]
 
 
 def ask_stream(server: Server, workload: Workload) -> list[Tensors]:
-    with _connect(server) as service:
+    with connect(server) as service:
         messages = list(service.ModelStreamInfer(iter([encode(workload)]), timeout=TIMEOUT_SECONDS))
     for message in messages:
         if message.error_message:
             raise CaseFailed(f"the stream failed: {message.error_message}")
-    return [_decode(message.infer_response) for message in messages]
+    return [decode(message.infer_response) for message in messages]
 
 
 def ask_through_shared_memory(server: Server, workload: Workload) -> list[Tensors]:
@@ -34,14 +34,14 @@ def ask_through_shared_memory(server: Server, workload: Workload) -> list[Tensor
     request = encode(workload)
     raw = request.raw_input_contents.pop()
     with (
-        _connect(server) as service,
+        connect(server) as service,
         _region(service, request.inputs[0], len(raw)) as source,
         _region(service, request.outputs[0], len(raw)) as target,
     ):
         source[:] = raw
         response = service.ModelInfer(request, timeout=TIMEOUT_SECONDS)
         response.raw_output_contents[:] = [bytes(target)]
-    return [_decode(response)]
+    return [decode(response)]
 
 
 def encode(workload: Workload) -> service_pb2.ModelInferRequest:
@@ -54,13 +54,13 @@ def encode(workload: Workload) -> service_pb2.ModelInferRequest:
     return request
 
 
-def _decode(response: service_pb2.ModelInferResponse) -> Tensors:
+def decode(response: service_pb2.ModelInferResponse) -> Tensors:
     result = triton.InferResult(response)
     return {output.name: result.as_numpy(output.name) for output in response.outputs}
 
 
 @contextmanager
-def _connect(server: Server) -> Iterator[service_pb2_grpc.GRPCInferenceServiceStub]:
+def connect(server: Server) -> Iterator[service_pb2_grpc.GRPCInferenceServiceStub]:
     options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(f"{HOST}:{server.grpc_port}", options) as channel:
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)

@@ -9,7 +9,7 @@ from typing import Any
 
 from bench import report, tools
 from bench.cases import CASES
-from bench.figures import Bar, Better, Goal, Result, Under, goals_met
+from bench.figures import AtLeast, Bar, Better, Goal, Result, Under, goals_met
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
 CONTEXT = ("date", "machine", "stubd", "peers", "rounds")
@@ -44,9 +44,13 @@ def merge(runs: Sequence[dict[str, Any]]) -> list[Row]:
 
 
 def _row(case: dict[str, Any], run: dict[str, Any]) -> Row:
-    goals = tuple(Better(**goal) if "times" in goal else Under(**goal) for goal in case["goals"])
+    goals = tuple(map(_goal, case["goals"]))
     result = Result(case["rounds"], case["failure"], case["skipped"])
     return Row(case["name"], goals, result, {key: run[key] for key in CONTEXT})
+
+
+def _goal(fields: dict[str, Any]) -> Goal:
+    return (Better if "times" in fields else AtLeast if "floor" in fields else Under)(**fields)
 
 
 def markdown(rows: Sequence[Row]) -> str:
@@ -82,7 +86,11 @@ def _note(row: Row) -> str:
         reference = next(case.relative_to for case in CASES if case.name == row.name)
         relative = report.shown(result, "stubd", "relative")
         return f'stubd\'s p50 is {relative} times that of "{reference}"'
-    return report.describe_overhead(result) or report.describe_floor(result)
+    return (
+        report.describe_overhead(result)
+        or report.describe_floor(result)
+        or report.describe_share(result)
+    )
 
 
 def _context(rows: Sequence[Row], key: str) -> str:

@@ -5,7 +5,7 @@ import pickle
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from bench.drivers import run_of
 from bench.drivers.light_grpc import LightGrpc
 from bench.errors import CaseFailed
 from bench.probes import WARM_UP_SECONDS, Load, Measure
-from bench.servers import scratch_folder, serve
+from bench.servers import Server, scratch_folder, serve
 from bench.workload import Tensors, Workload, compare
 
 ROOT = tools.BENCH.parent
@@ -73,6 +73,25 @@ IMAGE_PIPELINE = Example(
 )
 
 
+def serve_example(
+    example: Example, server_name: str, edit: Callable[[Path], None] = lambda repository: None
+) -> AbstractContextManager[Server]:
+    """Both servers run the models in the same Python. `edit` may change the example's copy."""
+    tools.peer("torch")
+    command, config = [], ""
+    if server_name == "triton":
+        # Completing a config would import torch once more for each model.
+        command = [tools.peer("tritonserver-torch"), "--disable-auto-complete-config"]
+    else:
+        config = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{VENV}" }} }}'
+
+    def add_models(repository: Path) -> None:
+        example.copy_to(repository, config)
+        edit(repository)
+
+    return serve(server_name, [], add_models=add_models, command=command)
+
+
 @dataclass(frozen=True)
 class RealModel:
     """One request at a time. No answer is known beforehand, so all must agree with the first."""
@@ -96,17 +115,8 @@ class RealModel:
 
     @contextmanager
     def _served(self, name: str, workload: Workload, seconds: float) -> Iterator[Measure]:
-        command, config = [], ""
-        if name == "triton":
-            # Completing a config would import torch once more for each model.
-            command = [tools.peer("tritonserver-torch"), "--disable-auto-complete-config"]
-        else:
-            config = (
-                f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{VENV}" }} }}'
-            )
         load = Load(workload, LightGrpc())
-        add_models = partial(self.example.copy_to, extra_config=config)
-        with serve(name, [], add_models=add_models, command=command) as server:
+        with serve_example(self.example, name) as server:
             with server.blamed():
                 self._check(load.driver.ask(server, workload))
             yield load.warmed_up(server, seconds)

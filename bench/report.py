@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from bench.cases import Case
-from bench.figures import Better, Goal, Result, Sample, goals_met
+from bench.figures import AtLeast, Better, Goal, Result, Sample, goals_met
 from bench.probes import AtRest, Recovery, Start
 
 
@@ -28,6 +28,7 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "cpu": ("server CPU a request", duration),
     "client_cpu": ("client CPU a request", duration),
     "relative": ("relative p50", digits),
+    "share": ("share of the best possible", lambda share: f"{share:.0%}"),
     "time": ("time", duration),
     "memory": ("memory", lambda size: f"{digits(size / 2**20)} MiB"),
     "idle_cpu": ("CPU", lambda cores: f"{cores:.2%} of a core"),
@@ -42,6 +43,8 @@ def describe_sample(sample: Sample) -> str:
 
 def describe_goal(goal: Goal) -> str:
     label, show = METRICS[goal.metric]
+    if isinstance(goal, AtLeast):
+        return f"{label} at least {show(goal.floor)}"
     if not isinstance(goal, Better):
         return f"{label} under {show(goal.limit)}"
     if goal.metric == "throughput":
@@ -79,6 +82,12 @@ def describe_floor(result: Result) -> str:
     )
 
 
+def describe_share(result: Result) -> str:
+    """How near stubd came to the best possible. Empty unless the case measures that."""
+    share = shown(result, "stubd", "share")
+    return "" if share == "-" else f"stubd reaches {share} of the best possible"
+
+
 def shown(result: Result, server: str, metric: str) -> str:
     value = result.median(server, metric)
     return "-" if value is None else METRICS[metric][1](value)
@@ -94,7 +103,11 @@ def markdown(cases: Sequence[Case], results: dict[str, Result], context: dict[st
             others.append(_row(case, result, [case.goals[0].metric]))
         if result.failure or result.skipped:
             notes.append(f"- {case.name}: {(result.failure or result.skipped).splitlines()[0]}")
-        elif overhead := describe_overhead(result) or describe_floor(result):
+        elif (
+            overhead := describe_overhead(result)
+            or describe_floor(result)
+            or describe_share(result)
+        ):
             notes.append(f"- {case.name}: {overhead}")
         elif case.relative_to:
             relative = _medians(result, "relative")

@@ -47,6 +47,14 @@ def test_the_floor_is_shown_as_a_multiple_of_triton():
     assert "does 2,500 a second, 2.50 times Triton" in publish.markdown(rows)
 
 
+def test_a_goal_with_a_floor_survives_the_results_file():
+    result = Result({"stubd": [{"throughput": 15, "share": 0.75}], "triton": [{"throughput": 0}]})
+    name = "overload, twice the capacity, timely answers"
+    text = publish.markdown(publish.merge([run_of({name: result})]))
+    assert "| 15/s | 0/s | - | - | - | share of the best possible at least 80% | **no** |" in text
+    assert "stubd reaches 75% of the best possible" in text
+
+
 def test_a_failure_is_shown_without_the_paths_of_the_machine():
     text = publish.markdown(publish.merge([run_of({SMALL: Result(failure="/home/me/wrk died")})]))
     assert "**FAILED**" in text

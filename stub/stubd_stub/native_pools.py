@@ -9,10 +9,11 @@ import ctypes
 import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import cache
 from typing import NamedTuple
 
 OPENMP_VARIABLE = "OMP_NUM_THREADS"  # which all of these read, unless a variable of theirs is set
+_LIBRARY = re.compile(rb" (/.*/lib[^/\n]*\.so[^/\n]*)\n")  # in /proc/self/maps
 
 
 class _Kind(NamedTuple):
@@ -45,11 +46,17 @@ class NativePool(NamedTuple):
 
 
 def loaded_pools() -> Iterator[NativePool]:
-    mappings = Path("/proc/self/maps").read_bytes()
-    for path in map(os.fsdecode, set(re.findall(rb" (/.*/lib[^/\n]*\.so[^/\n]*)\n", mappings))):
-        for kind in _KINDS:
-            if re.match(kind.file, os.path.basename(path)):
-                yield from _pool_in(path, kind)
+    with open("/proc/self/maps", "rb") as mappings:
+        paths = set(_LIBRARY.findall(mappings.read()))
+    for path in paths:
+        yield from _pools_in(path)
+
+
+@cache
+def _pools_in(path: bytes) -> list[NativePool]:
+    name = os.fsdecode(os.path.basename(path))
+    kinds = (kind for kind in _KINDS if re.match(kind.file, name))
+    return [pool for kind in kinds for pool in _pool_in(os.fsdecode(path), kind)]
 
 
 def _pool_in(path: str, kind: _Kind) -> Iterator[NativePool]:

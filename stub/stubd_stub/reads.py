@@ -64,7 +64,7 @@ def _note(file: Any, *, is_write: bool) -> None:
     # The model's own call must go on, and fail in its own way if the file is not there.
     with suppress(Exception):
         path = os.path.abspath(os.fsdecode(file))
-        if "/__pycache__/" in path:
+        if "/__pycache__/" in path or (sys.pycache_prefix and path.startswith(sys.pycache_prefix)):
             if is_write:
                 return
             path = source_from_cache(path)

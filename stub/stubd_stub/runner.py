@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import platform
 import sys
 import threading
 from collections import deque
@@ -103,7 +102,9 @@ class Runner:
         context.serving = True
         self._health.enter(StubState.IDLE, monotonic_ns())
         report_reads(self._connection.tell)
-        self._link.send((messages.INITIALIZED, not _SPAWNING_MODULES.isdisjoint(sys.modules)))
+        # Going through sys.modules instead would have the stub copy 280 KB of its template's pages.
+        spawns_workers = any(name in sys.modules for name in _SPAWNING_MODULES)
+        self._link.send((messages.INITIALIZED, spawns_workers))
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:
@@ -222,7 +223,7 @@ def _fail(batch: Batch, error: BaseException) -> None:
 def _facts(model_class: Any, before_numpy: dict[str, Any]) -> dict[str, object]:
     return {
         "executable": sys.executable,
-        "python": platform.python_version(),
+        "python": sys.version.split()[0],
         "before_numpy": before_numpy,
         "numpy": np.__version__,
         "hooks": [name for name in ("is_ready", "sequence_expired") if hasattr(model_class, name)],

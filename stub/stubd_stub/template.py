@@ -8,24 +8,31 @@ template can go when it has been idle for a while.
 from __future__ import annotations
 
 import ctypes
-import gc
 import os
 import socket
 import sys
-from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from stubd_shm import linux
 from stubd_shm.channel import close_all
 from stubd_shm.launch import STUB_TITLE, Launch
+from stubd_stub.native_pools import loaded_pools
 from stubd_stub.process import reset_signals
+from stubd_stub.sharing import keep_pages_shared
 
+_SET_NAME = 15  # PR_SET_NAME
+_prctl = linux.libc.prctl  # looked up once, and not in each stub
 _ARGUMENTS_FIELD = 45  # of /proc/self/stat after the command: where argv starts, then where it ends
 
 
 def fork_stubs() -> Launch | None:
     """Returns in each new stub. In the template it returns None, when the proxy is done with it."""
     reset_signals()
-    gc.freeze()  # a collection would write to every page that holds an object
+    # Both keep their results. Work that each stub did anew would cost it private pages.
+    _place_of_arguments()
+    list(loaded_pools())
+    keep_pages_shared()
     with socket.socket(fileno=os.dup(0)) as proxy:
         proxy.send(b"ready")
         while launch := Launch.receive(proxy):
@@ -45,15 +52,19 @@ def fork_stubs() -> Launch | None:
     return None
 
 
+@cache
+def _place_of_arguments() -> list[int]:
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    return [*map(int, fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])]
+
+
 def _take_identity(launch: Launch) -> None:
     for source, standard in (launch.stdin, 0), (launch.output, 1), (launch.output, 2):
         os.dup2(source, standard)
     close_all([launch.stdin, launch.output])
     if random := sys.modules.get("numpy.random"):
         random.seed()  # or all instances would draw the same numbers
-    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-    start, end = map(int, fields[_ARGUMENTS_FIELD : _ARGUMENTS_FIELD + 2])
+    start, end = _place_of_arguments()
     title = f"{STUB_TITLE}\0{launch.name}".encode()[: end - start - 1]
     ctypes.memmove(start, title.ljust(end - start, b"\0"), end - start)
-    with suppress(OSError):  # a sandbox may not allow it
-        Path("/proc/self/comm").write_bytes(launch.name.encode())
+    _prctl(_SET_NAME, launch.name.encode(), 0, 0, 0)

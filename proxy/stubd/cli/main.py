@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -40,6 +41,11 @@ def main() -> NoReturn:
     from stubd.base.inherited import reset_for_command
 
     reset_for_command()
+    # Imports make no garbage and requests make no cycles. Collecting rarely saves 50 ms of a start.
+    gc.set_threshold(20_000, 20, 20)
+    # NumPy would start a thread for each core, and each would spin for 0.1 s. Stubs get their
+    # variables from `os.environ`, which this leaves alone.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
 
     from stubd.base.errors import ServingError
     from stubd.cli.common import complain

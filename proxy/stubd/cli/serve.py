@@ -75,7 +75,7 @@ async def _serve(settings: Settings) -> int:
             return 1
         for name in sorted({*settings.debug} - {each.name for each in runtime.repository.entries}):
             log.warning(f"--debug names '{name}', but there is no such model yet")
-        _tune_collector()
+        gc.freeze()  # imported objects never die
         keep_freed_memory()
         # Dead stubs, models and connections are cycles, too few to set off a collection.
         while await unless(told_to_stop, asyncio.sleep(_COLLECT_SECONDS, True)):
@@ -83,9 +83,3 @@ async def _serve(settings: Settings) -> int:
         return 0
     finally:
         await runtime.stop()
-
-
-def _tune_collector() -> None:
-    """Makes garbage collection rare: requests make no cycles, and imported objects never die."""
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)

@@ -1,3 +1,4 @@
+import gc
 import os
 import platform
 import subprocess
@@ -14,6 +15,8 @@ from tests.support.models import write_models
 from tests.support.server import PROTOCOLS
 from tests.support.tiers import is_slow, is_wholly_slow
 from tests.support.triton import Triton
+
+gc.set_threshold(50_000, 20, 20)  # with torch and every test in memory, a collection is slow
 
 
 def pytest_addoption(parser):

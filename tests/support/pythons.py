@@ -42,6 +42,9 @@ def find_python(*versions):
 
 def make_venv(folder, python, *requirements):
     uv("venv", "--no-project", "--python", python, folder)
+    # uv compiles nothing, so under PYTHONDONTWRITEBYTECODE each process would compile NumPy anew.
+    [packages] = folder.glob("lib/*/site-packages")
+    (packages / "keep_bytecode.pth").write_text("import sys; sys.dont_write_bytecode = False\n")
     if requirements:
         uv("pip", "install", "--python", folder, *requirements)
     return folder

@@ -24,7 +24,9 @@ from stubd_stub.native_pools import OPENMP_VARIABLE, loaded_pools
 # How long a thread that has no work spins before it sleeps. The libraries' own defaults are 5 to
 # 200 ms, for which an idle model would take the cores of a busy one.
 _SPINNING = {
-    "GOMP_SPINCOUNT": "10000",  # turns of a loop
+    # Turns of a loop. Against the default of 300,000, two busy torch encoders on two cores run 3.5
+    # times as fast, and a lone one 9% slower. With no spinning at all, it is 38% slower.
+    "GOMP_SPINCOUNT": "1000",
     "KMP_BLOCKTIME": "1",  # milliseconds, in Intel's and LLVM's OpenMP
     "OPENBLAS_THREAD_TIMEOUT": "19",  # log2 of clock cycles
 }

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import stubd
-from stubd.base.settings import ResourceLimit
+from stubd.base.settings import ResourceLimit, Settings
+from stubd.config.limits import Limits
+from stubd.scheduling.grouping import grouping_for
 from tests.support.embedded import Scratch
 from tests.support.manual import runs
 from tests.support.models import ECHO, model, signature, write_models
+from tests.support.scheduling import config_of
 from tests.support.waiting import wait_until
 
 SCHEDULING = "docs/scheduling.md"
@@ -156,3 +159,25 @@ def test_eight_calls_of_execute_overlap(start, text):
 def test_a_model_that_takes_device_inputs_still_takes_a_clients(start, text):
     with start({"m": model(config=text)}) as server:
         assert server.infer("m", {"IN": 1})["OUT"] == 1
+
+
+FASTER = "docs/faster-models.md"
+BLAS_THREADS = """
+import threadpoolctl
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [answer(OUT=[threadpoolctl.threadpool_info()[0]["num_threads"]])]
+"""
+
+
+@runs(FASTER, text="THREADS_PER_INSTANCE")
+def test_the_parameter_sets_each_instances_threads(start, text):
+    with start({"m": model(BLAS_THREADS, text)}) as server:
+        assert server.infer("m", {"IN": 0})["OUT"] == 3
+
+
+@runs(FASTER, text="BATCH_BY_SIZE")
+def test_the_parameter_turns_grouping_on_before_any_batch_has_run(text):
+    config = config_of(text)
+    assert grouping_for(config, Limits.of(config, Settings()).batches_by_size).is_on

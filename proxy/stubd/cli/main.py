@@ -23,6 +23,8 @@ _COMMANDS = {
     "health": "Show the state of every model instance, and the last minute's traffic.",
     "crashes": "List the crashes, or explain one.",
     "stack": "Show where each thread of a model's stubs is now.",
+    "profile": "Show which of a model's lines take its time.",
+    "tune": "Find the instances, threads and batch size that serve a model fastest.",
     "replay": "Run a crash's batch again, in this terminal.",
     "restart": "Replace a model's stubs, with no failed request.",
     "load": "Load a model into a running server, or load it again.",
@@ -82,7 +84,7 @@ def main() -> NoReturn:
     if arguments.command is None:
         parser.print_help(sys.stderr)
         sys.exit(2)
-    while arguments.command == "infer" and unknown and not unknown[0].startswith("-"):
+    while arguments.command in ("infer", "tune") and unknown and not unknown[0].startswith("-"):
         arguments.inputs = [*arguments.inputs, unknown.pop(0)]  # those that follow a flag
     try:
         if unknown and (unknown[0].startswith("-") or arguments.command in ("serve", "check")):

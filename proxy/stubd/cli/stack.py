@@ -19,7 +19,7 @@ from stubd.cli.screen import Screen, duration, text
 from stubd.crashes.stacks import by_interest
 from stubd.status.health import health_of
 from stubd.status.py_spy import live_threads
-from stubd.status.servers import server_with_model
+from stubd.status.servers import RunningServer, server_with_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    stubs, read = _stubs(arguments.model, arguments.instance, arguments.pid), []
+    server = server_with_model(arguments.model, arguments.pid)
+    stubs, read = live_stubs(server, arguments.model, arguments.instance), []
     for stub in stubs:
         try:
             read.append(stub | {"threads": by_interest(live_threads(stub["pid"]), stub["folder"])})
@@ -43,8 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(len(read) < len(stubs))
 
 
-def _stubs(name: str, only: str | None, pid: int | None) -> list[dict[str, Any]]:
-    server = server_with_model(name, pid)
+def live_stubs(server: RunningServer, name: str, only: str | None) -> list[dict[str, Any]]:
     if not server.shares_our_pids:
         raise ServingError(f"server {server.pid} is in another container. Run this command there.")
     models = [model for model in health_of(server)["models"] if model["name"] == name]

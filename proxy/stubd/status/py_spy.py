@@ -7,6 +7,9 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import tempfile
+from collections import Counter
+from pathlib import Path
 
 from stubd.base.errors import ServingError
 from stubd.crashes.stacks import Frame, Thread, add_source_lines
@@ -16,21 +19,39 @@ _SECONDS_TO_READ = 30
 _REFUSALS = ("permission denied", "operation not permitted")
 
 
+Stack = tuple[tuple[str, int, str], ...]  # each frame's file, line and function, outermost first
+
+
 def live_threads(pid: int) -> list[Thread]:
+    return _threads(_run(pid, ["dump", "--json"], _SECONDS_TO_READ, _TRIES))
+
+
+def sample(pid: int, seconds: int, rate: int) -> Counter[Stack]:
+    """Counts the stacks of all threads, waiting ones too, at `rate` samples a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "samples.json")
+        words = ["record", "--idle", "--full-filenames", "--format=speedscope", f"--rate={rate}"]
+        words += [f"--duration={seconds}", f"--output={output}"]
+        _run(pid, words, 2 * seconds + _SECONDS_TO_READ, tries=1)
+        document = json.loads(output.read_bytes())
+    frames = [(each["file"], each["line"], each["name"]) for each in document["shared"]["frames"]]
+    stacks = (stack for thread in document["profiles"] for stack in thread["samples"])
+    return Counter(tuple(frames[index] for index in stack) for stack in stacks)
+
+
+def _run(pid: int, words: list[str], seconds: int, tries: int) -> str:
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     program = shutil.which("py-spy", path=path)
     if program is None:
         raise ServingError("py-spy is not installed. Install it: pip install py-spy")
-    command = [program, "dump", "--nonblocking", "--json", f"--pid={pid}"]
-    for _ in range(_TRIES):
+    command = [program, *words, "--nonblocking", f"--pid={pid}"]
+    for _ in range(tries):
         try:
-            result = subprocess.run(
-                command, capture_output=True, errors="replace", timeout=_SECONDS_TO_READ
-            )
+            result = subprocess.run(command, capture_output=True, errors="replace", timeout=seconds)
         except subprocess.TimeoutExpired:
-            raise ServingError(f"py-spy did not read pid {pid} in {_SECONDS_TO_READ} s") from None
+            raise ServingError(f"py-spy did not read pid {pid} in {seconds} s") from None
         if result.returncode == 0:
-            return _threads(result.stdout)
+            return result.stdout
         if any(words in result.stderr.lower() for words in _REFUSALS):
             raise ServingError(
                 f"not allowed to read the memory of pid {pid}: that takes the right to ptrace it. "

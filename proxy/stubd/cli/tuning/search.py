@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _WORTHWHILE = 1.03  # a smaller gain in rate may be noise
-_MUCH_LOWER = 0.7  # a p99, which then decides between equal rates
 _SATURATED = 0.75  # of the cores
 
 
@@ -39,23 +38,17 @@ class Search:
     p99_ms: float  # the limit; infinity if there is none
     tried: dict[Setting, list[Measurement]] = field(default_factory=dict)  # none if it failed
     best: Measurement | None = None
-    _top_rate = 0.0  # within the limit
 
     def record(self, setting: Setting, measurements: list[Measurement]) -> None:
         self.tried[setting] = measurements
         for each in measurements if setting == self._allowed(setting) else ():
-            if each.p99_ms <= self.p99_ms:
-                self._top_rate = max(self._top_rate, each.requests_per_second)
             if self.best is None or self._beats(each, self.best):
                 self.best = each
 
     def _beats(self, one: Measurement, other: Measurement) -> bool:
         if max(one.p99_ms, other.p99_ms) > self.p99_ms:
             return one.p99_ms < other.p99_ms
-        if one.requests_per_second * _WORTHWHILE < self._top_rate:
-            return False
-        is_other_slower = other.requests_per_second * _WORTHWHILE < self._top_rate
-        return is_other_slower or one.p99_ms < other.p99_ms * _MUCH_LOWER
+        return one.requests_per_second > other.requests_per_second * _WORTHWHILE
 
     def _allowed(self, setting: Setting) -> Setting:
         instances = min(setting.instances, self.most_instances)

@@ -25,18 +25,9 @@ from stubd.cli.tuning.trials import Trials, rows_of
 from stubd.config.reading import config_path, read_config
 
 _MEASUREMENTS = 60  # that would fill --seconds, if loads took no time
+_SHARE_OF_A_LOAD = 0.4  # after a slow load, a longer measurement adds little time and is steadier
 _LEAST_MOST_INSTANCES = 8  # a model that waits can use more instances than there are cores
-_HEADINGS = (
-    "Instances",
-    "Threads",
-    "Batch size",
-    "Clients",
-    "Requests/s",
-    "p50 ms",
-    "p99 ms",
-    "Cores",
-    "",
-)
+_HEADINGS = "Instances", "Threads", "Batch", "Clients", "Requests/s", "p50 ms", "p99 ms", ""
 _tell = partial(complain, "tune")
 
 
@@ -103,10 +94,11 @@ class _Session:
         samples = as_tensors(self._samples, dict(trials.model.signature.inputs), _tell)
         cores = trials.model.supervisor.cores
         first = _setting_of(served, trials.model.thread_count)
+        shortest = arguments.seconds / _MEASUREMENTS
         measure = partial(
             trials.measure,
             samples=samples,
-            seconds=arguments.seconds / _MEASUREMENTS,
+            seconds=min(max(shortest, (monotonic() - began) * _SHARE_OF_A_LOAD), 3 * shortest),
             p99_ms=arguments.p99_ms,
         )
         show(f"measuring the config as it is: {_in_words(first)}", monotonic() - began)
@@ -179,14 +171,16 @@ class _Session:
         first, screen = measurements[0].setting, Screen()
         rows = []
         for each in sorted(measurements):
-            remarks = ["as it is"] * (each.setting == first)
+            remarks = ["now"] * (each.setting == first)
             remarks += (
-                ["over the limit"]
-                if each.p99_ms > self._search.p99_ms
-                else ["best"] * (each is best)
+                ["over limit"] if each.p99_ms > self._search.p99_ms else ["best"] * (each is best)
             )
             counts = (str(number or "-") for number in (*each.setting, each.clients))
-            cells = *counts, *map(figure, each[2:]), ", ".join(remarks)
+            cells = (
+                *counts,
+                *map(figure, (each.requests_per_second, each.p50_ms, each.p99_ms)),
+                ", ".join(remarks),
+            )
             rows.append(
                 [text(cell, "bold green" * (each is best and bool(lines))) for cell in cells]
             )

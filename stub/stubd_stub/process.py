@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import faulthandler
 import fcntl
 import os
@@ -15,9 +16,11 @@ import traceback
 from typing import NoReturn
 
 from stubd_shm.launch import DUMP_SIGNAL
+from stubd_shm.linux import libc
 from stubd_stub.context import context
 
 _F_SETSIG = 10  # fcntl has the name only from Python 3.11 on
+_SET_PTRACER = 0x59616D61
 _SECONDS_FOR_CHILDREN = 2.0
 _real_exit = os._exit
 _last_words = -1
@@ -36,6 +39,15 @@ def die_with_proxy(lifeline: int) -> None:
     poller.register(lifeline)
     if poller.poll(0):
         _real_exit(1)
+
+
+def let_proxy_read_stacks() -> None:
+    """Lets the py-spy that the proxy starts for a stalled stub read this process.
+
+    With Yama's `ptrace_scope` at 1, as on Ubuntu, only an ancestor may do so, and py-spy is a
+    sibling. This admits the proxy's descendants. Without Yama the call fails, and is not needed.
+    """
+    libc.prctl(_SET_PTRACER, ctypes.c_ulong(os.getppid()), 0, 0, 0)
 
 
 def reset_signals() -> None:

@@ -25,7 +25,7 @@ from stubd_stub.context import context, current_batch
 from stubd_stub.link import Message
 from stubd_stub.loading import complete_config, import_model_class
 from stubd_stub.pinning import pin_modules
-from stubd_stub.process import exit_now
+from stubd_stub.process import exit_now, let_proxy_read_stacks
 from stubd_stub.readiness import answer_readiness
 from stubd_stub.reads import report_reads
 from stubd_stub.responder import Responder
@@ -98,6 +98,7 @@ class Runner:
         """Runs `execute` for each batch until the proxy says to stop, and then `finalize`."""
         if hasattr(self._model, "is_ready"):
             answer_readiness(self._model.is_ready, self._side_socket, self._link)
+        let_proxy_read_stacks()
         context.startup_threads = frozenset(threading.enumerate())
         context.serving = True
         self._health.enter(StubState.IDLE, monotonic_ns())

@@ -35,6 +35,7 @@ MOST_PINNED_BYTES = 64 << 20
 WRITTEN = 0
 # The variable that tells a template what to change before it imports NumPy. Its value is JSON.
 BEFORE_NUMPY = "STUB_BEFORE_NUMPY"
+PRELOAD = "STUB_PRELOAD"  # the modules that a template is to import, with commas between
 # The variables with which a user chooses how many threads a numeric library has.
 THREAD_VARIABLES = frozenset(
     [f"{library}_NUM_THREADS" for library in ("OMP", "OPENBLAS", "GOTO", "MKL", "BLIS")]
@@ -52,6 +53,8 @@ class Load(NamedTuple):
     pinned: Sequence[str]  # the paths of modules whose bytes the proxy keeps
     config_json: str | None  # if this stub is to run `auto_complete_config` on it
     threads: int  # for each of its numeric libraries
+    variables: dict[str, str]  # to set first; they differ among the stubs of one template
+    is_parent: bool  # after `initialize` it is to fork instances, and serve no request
 
 
 class Options(NamedTuple):
@@ -79,6 +82,7 @@ SET_VERBOSE = 11  # whether verbose log lines are wanted
 CLOSE_ARENA = 12  # number of a GPU arena that the stub has opened, and has no block of
 SEATED = 13  # the batches from here on are clients', and not a warm-up
 SET_THREADS = 14  # a new value for `threads` of its Load; only once it has initialized
+FORK = 15  # to a parent, after FORK_ON
 
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class
@@ -104,4 +108,5 @@ READINESS = 35  # what the model's is_ready gave
 
 # Datagrams on the side socket, which works while the rings are not being read.
 ASK_READINESS = b"ready?"  # to the stub
+FORK_ON = b"fork"  # to a parent or a template, with the socket on which the new stub answers
 OPEN_CHANNEL = b"channel"  # from a forked worker, with the socket on which to answer

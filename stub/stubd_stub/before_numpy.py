@@ -3,7 +3,7 @@
 NumPy and its BLAS library read variables such as OMP_NUM_THREADS once, as they are imported. A stub
 has imported them before the model's first line runs. So the stub notes what the model has changed
 by the time that it asks for NumPy, and the proxy starts the model again from a template that makes
-those changes first.
+those changes first. The same goes for the modules that --preload names.
 
 This module must not import NumPy.
 """
@@ -22,10 +22,10 @@ from itertools import takewhile
 from typing import Any
 
 from stubd_shm.linux import libc
-from stubd_shm.messages import BEFORE_NUMPY
+from stubd_shm.messages import BEFORE_NUMPY, PRELOAD
 
 _IMPORT_NUMPY = {"numpy", "triton_python_backend_utils"}
-_PRELOADED = "numpy", "msgpack"  # the model may put its own copies on the path
+PRELOADED = [name for name in os.environ.pop(PRELOAD, "").split(",") if name]
 
 _were_applied = False
 
@@ -48,34 +48,37 @@ def changes_applied() -> Iterator[None]:
 def changes_noted(changes: dict[str, Any]) -> Iterator[None]:
     """In a stub: fills `changes` with what the model has changed when it first imports NumPy."""
     original, real_import = _state(), builtins.__import__
-    is_watching = not _were_applied
+    preloaded = {name.partition(".")[0] for name in PRELOADED} & sys.modules.keys()
+    awaited = set() if _were_applied else {"numpy", *preloaded}
 
-    def note() -> None:
-        nonlocal is_watching
-        if builtins.__import__ is watching_import:
+    def note(packages: set[str]) -> None:
+        is_news = not awaited.isdisjoint(packages)
+        awaited.difference_update(packages)
+        if not awaited and builtins.__import__ is watching_import:
             builtins.__import__ = real_import
-        if is_watching:
-            is_watching = False
+        if is_news:
+            changes.clear()
             changes.update((key, now) for key, now in _state().items() if now != original[key])
             if "variables" in changes:  # only the difference: one variable can hold only 128 KiB
                 was, now = original["variables"], changes["variables"]
                 changes["variables"] = {
                     name: now.get(name) for name, _ in was.items() ^ now.items()
                 }
-            if not any(map(_is_shadowed, _PRELOADED)):
+            # The model may put its own copies on the path.
+            if not any(map(_is_shadowed, ["numpy", "msgpack", *preloaded])):
                 changes.pop("path", None)
 
     def watching_import(name: str, *arguments: Any, **keywords: Any) -> Any:
-        if name.partition(".")[0] in _IMPORT_NUMPY:
-            note()
+        if (package := name.partition(".")[0]) in _IMPORT_NUMPY or package in awaited:
+            note({"numpy", package})
         return real_import(name, *arguments, **keywords)
 
-    if is_watching:
+    if awaited:
         builtins.__import__ = watching_import
     try:
         yield
     finally:
-        note()
+        note(set(awaited))  # which `initialize` may import
 
 
 def _is_shadowed(package: str) -> bool:

@@ -13,7 +13,7 @@ if __name__ == "__main__":
     ]
     sys.path += sys.argv[2:]
 
-    from stubd_stub.before_numpy import changes_applied
+    from stubd_stub.before_numpy import PRELOADED, changes_applied
     from stubd_stub.reads import watch_reads
     from stubd_stub.threads import thread_budget
 
@@ -21,7 +21,9 @@ if __name__ == "__main__":
     with changes_applied():
         thread_budget.install()
         from stubd_stub.main import main
-        from stubd_stub.template import fork_stubs
+        from stubd_stub.template import fork_stubs, preload
 
-    if launch := fork_stubs():
+        warnings = preload(PRELOADED)
+
+    if launch := fork_stubs(warnings):
         main(launch)

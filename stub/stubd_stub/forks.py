@@ -31,6 +31,7 @@ class Forks:
         self._connecting = threading.Lock()
         self._forking = threading.local()
         self._waits: WorkerWaits | None = None
+        self._forks_stubs = False
         os.register_at_fork(
             before=self._before, after_in_parent=self._in_parent, after_in_child=self._in_child
         )
@@ -42,7 +43,14 @@ class Forks:
                 self._connection = self._connection or self._open_channel()
         return self._connection
 
+    def prepare_for_stubs(self) -> None:
+        """From here on this process forks stubs and no workers. Each makes a `Forks` of its own."""
+        self.connection().transfer.leave_heap()
+        self._forks_stubs, context.holds_up_execute = True, None
+
     def _before(self) -> None:
+        if self._forks_stubs:
+            return
         forking = self._forking
         # A pool may terminate its child before that has stopped ignoring SIGTERM.
         forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -59,6 +67,8 @@ class Forks:
                     context.holds_up_execute = self._waits.holds_up_execute
 
     def _in_parent(self) -> None:
+        if self._forks_stubs:
+            return
         forking = self._forking
         if forking.transfer:
             forking.transfer.tracking.release()
@@ -67,10 +77,12 @@ class Forks:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
     def _in_child(self) -> None:
-        forking = self._forking
-        context.forked = True
         if self._connection:
             self._connection.link.detached = True
+        if self._forks_stubs:
+            return
+        forking = self._forking
+        context.forked = True
         self._connection = None
         self._connecting = threading.Lock()
         if forking.transfer:

@@ -1,8 +1,14 @@
-"""A stub's life: load, initialize, execute until told to stop, finalize."""
+"""A stub's life: load, initialize, execute until told to stop, finalize.
+
+With SHARE_WEIGHTS, a parent stub loads and initializes the model and then only forks. Each fork
+goes through the same steps with the model that it has inherited.
+"""
 
 from __future__ import annotations
 
 import gc
+import os
+import socket
 import sys
 import threading
 from collections import deque
@@ -15,6 +21,7 @@ import numpy as np
 
 from stubd_shm import messages
 from stubd_shm.health import StubState
+from stubd_shm.launch import Launch
 from stubd_shm.ring import take_count
 from stubd_stub import coroutines
 from stubd_stub.api.logger import Logger
@@ -22,6 +29,8 @@ from stubd_stub.batch import Batch
 from stubd_stub.before_numpy import changes_noted
 from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context, current_batch
+from stubd_stub.forks import Forks
+from stubd_stub.inheritance import Inheritance
 from stubd_stub.link import Message
 from stubd_stub.loading import complete_config, import_model_class
 from stubd_stub.pinning import pin_modules
@@ -29,6 +38,7 @@ from stubd_stub.process import exit_now, let_proxy_read_stacks
 from stubd_stub.readiness import answer_readiness
 from stubd_stub.reads import report_reads
 from stubd_stub.responder import Responder
+from stubd_stub.template import fork_stub, next_fork_request
 from stubd_stub.threads import thread_budget
 from stubd_stub.tracebacks import headline, location, model_traceback
 
@@ -46,7 +56,9 @@ class Runner:
     _model: Any
     _responder: Responder
 
-    def __init__(self, connection: ProxyConnection, side_socket: int) -> None:
+    def __init__(self, connection: ProxyConnection, side_socket: int, forks: Forks) -> None:
+        self._forks = forks
+        self._inheritance: Inheritance | None = None  # in a parent
         self._connection = connection
         self._side_socket = side_socket
         self._device = connection.transfer.device
@@ -58,13 +70,13 @@ class Runner:
         self._next_trim_ns = self._idle_ticks = 0
         for kind in messages.LOAD, messages.INITIALIZE, messages.EXECUTE, messages.FINALIZE:
             link.handlers[kind] = self._work.append
-        for kind in messages.SEQUENCE_EXPIRED, messages.SET_THREADS:
+        for kind in messages.SEQUENCE_EXPIRED, messages.SET_THREADS, messages.FORK:
             link.handlers[kind] = self._work.append
         link.handlers[messages.SET_VERBOSE] = lambda message: setattr(
             context, "verbose", message[1]
         )
 
-    def load(self) -> bool:
+    def load(self, parent: Runner | None) -> bool:
         """Imports the model and runs `initialize`. Returns False if there is nothing to serve."""
         load = messages.Load(*self._next_work()[1])
         context.model_dir, model_folder = load.version_folder, load.model_folder
@@ -73,9 +85,15 @@ class Runner:
         before_numpy: dict[str, Any] = {}
         try:
             thread_budget.begin(load.threads)
-            pin_modules(model_folder, load.pinned)
-            with changes_noted(before_numpy):
-                model_class = import_model_class(load.code, load.version_folder, model_folder)
+            if parent is None:
+                os.environ.update(load.variables)
+                self._inheritance = Inheritance() if load.is_parent else None
+                pin_modules(model_folder, load.pinned)
+                with changes_noted(before_numpy):
+                    model_class = import_model_class(load.code, load.version_folder, model_folder)
+            else:
+                report_reads(self._connection.tell)
+                model_class = type(parent._model)
             completed = load.config_json and complete_config(model_class, load.config_json)
             self._link.send((messages.LOADED, completed, _facts(model_class, before_numpy)))
             message = self._next_work()
@@ -84,9 +102,12 @@ class Runner:
             args, options = message[1], messages.Options(*message[2])
             self._overlap = options.overlaps
             self._responder = Responder(self._connection, args, options)
-            self._model = model_class()
-            if hasattr(self._model, "initialize"):
-                self._model.initialize(args)
+            self._model = model_class() if parent is None else parent._model
+            if hook := getattr(self._model, "initialize" if parent is None else "after_fork", None):
+                hook(args)
+            if self._inheritance is not None:
+                self._forks.prepare_for_stubs()
+                self._inheritance.seal()
         except Exception as error:
             summary, place = headline(error), location(error, model_folder)
             facts = _facts(model_class, before_numpy)
@@ -101,11 +122,7 @@ class Runner:
         let_proxy_read_stacks()
         context.startup_threads = frozenset(threading.enumerate())
         context.serving = True
-        self._health.enter(StubState.IDLE, monotonic_ns())
-        report_reads(self._connection.tell)
-        # Going through sys.modules instead would have the stub copy 280 KB of its template's pages.
-        spawns_workers = any(name in sys.modules for name in _SPAWNING_MODULES)
-        self._link.send((messages.INITIALIZED, spawns_workers))
+        self._report_initialized()
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
             if message[0] == messages.EXECUTE:
@@ -118,9 +135,32 @@ class Runner:
         self._health.enter(StubState.FINALIZING, monotonic_ns())
         self._call_hook("finalize")
 
-    def run(self) -> None:
-        if self.load():
-            self.serve()
+    def run(self, parent: Runner | None = None) -> Launch | None:
+        """Returns None when the stub is to exit. In each fork of a parent it returns a launch."""
+        if not self.load(parent):
+            return None
+        if self._inheritance is not None:
+            return self._fork_instances(self._inheritance)
+        self.serve()
+        return None
+
+    def _fork_instances(self, inheritance: Inheritance) -> Launch | None:
+        self._report_initialized()
+        with socket.socket(fileno=os.dup(self._side_socket)) as proxy:
+            while (kind := self._next_work()[0]) != messages.FINALIZE:
+                self._health.answer()
+                request = next_fork_request(proxy) if kind == messages.FORK else None
+                if request is not None and (launch := fork_stub(request)):
+                    inheritance.take()
+                    return launch
+        return None
+
+    def _report_initialized(self) -> None:
+        self._health.enter(StubState.IDLE, monotonic_ns())
+        report_reads(self._connection.tell)
+        # Going through sys.modules instead would have the stub copy 280 KB of its template's pages.
+        spawns_workers = any(name in sys.modules for name in _SPAWNING_MODULES)
+        self._link.send((messages.INITIALIZED, spawns_workers))
 
     def _next_work(self) -> Message:
         work = self._work

@@ -40,9 +40,19 @@ class _Models:
         list[str], "models at an s3://, gs:// or as:// URL; any DIR may be such a URL too"
     ] = field(default_factory=list)
     model_control_mode: Annotated[
-        Literal["none", "poll", "explicit"], "load models at start, as files change, or on request"
+        Literal["none", "poll", "explicit", "on-demand"],
+        "load models at start, as files change, by the load API, or at their first request",
     ] = "none"
-    load_model: Annotated[list[str], "a model to load at start in explicit mode; * for all"] = (
+    load_model: Annotated[
+        list[str], "a model to load at start, in explicit or on-demand mode; * for all"
+    ] = field(default_factory=list)
+    idle_unload_seconds: Annotated[float, "on demand, unload a model idle this long; 0 is off"] = (
+        0.0
+    )
+    memory_budget_mb: Annotated[
+        int, "on demand, unload the least recently used models above this; 0 is off"
+    ] = 0
+    preload: Annotated[list[str], "modules that all stubs share, such as torch,transformers"] = (
         field(default_factory=list)
     )
     repository_poll_secs: Annotated[float, "how often poll mode looks for changes"] = 15.0
@@ -227,6 +237,8 @@ class Settings(_Models, _Editing, _Server, _Limits, _Http, _Grpc, _Upstream, _Me
         self.metrics_address = self.metrics_address or self.http_address
         self.exit_on_error &= not self.watch  # the next edit may mend the model
         self.access_log |= self.access_log_file is not None
+        names = (name.strip() for names in self.preload for name in names.split(","))
+        self.preload = list(filter(None, names))
         self.http_use_ssl |= self.http_use_ssl_mutual
         self.grpc_use_ssl |= self.grpc_use_ssl_mutual
         if not self.model_load_thread_count:

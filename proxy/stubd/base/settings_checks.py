@@ -24,10 +24,17 @@ def flag_for(name: str) -> str:
 def conflicts(settings: Settings) -> Iterator[str]:
     if not settings.model_repository and not settings.cloud_repository:
         yield "no model repository was given. Name its folder: stubd serve DIR"
-    if settings.load_model and settings.model_control_mode != "explicit":
+    mode = settings.model_control_mode
+    if settings.load_model and mode not in ("explicit", "on-demand"):
         yield "Use of '--load-model' requires setting '--model-control-mode=explicit' as well."
-    if settings.watch and settings.model_control_mode == "explicit":
-        yield "--watch loads every model, so it cannot go with --model-control-mode=explicit"
+    if settings.watch and mode in ("explicit", "on-demand"):
+        yield f"--watch loads every model, so it cannot go with --model-control-mode={mode}"
+    for name in "idle_unload_seconds", "memory_budget_mb":
+        if getattr(settings, name) and mode != "on-demand":
+            yield f"{flag_for(name)} needs --model-control-mode=on-demand"
+    for name in settings.preload:
+        if not all(part.isidentifier() for part in name.split(".")):
+            yield f"--preload takes the names of modules, as `import` does, and not {name!r}"
     if settings.watch and settings.cloud_repository:
         yield "--watch is for local folders. For a URL, use --model-control-mode=poll."
     if "*" in settings.load_model and len(settings.load_model) > 1:

@@ -26,7 +26,8 @@ async def examine(settings: Settings) -> tuple[list[str], list[Finding]]:
             raise ServingError(f"{folder} is a model. Name the folder that holds it.")
     # A missing GPU is reported by itself, and should hide no other fault.
     trial = replace(settings, cpu_fallback=True, watch=False, debug=[], repository_poll_secs=0)
-    if trial.model_control_mode == "explicit":
+    if trial.model_control_mode in ("explicit", "on-demand"):
+        trial.model_control_mode = "explicit"
         trial.load_model = trial.load_model or ["*"]
     runtime = Runtime(trial)
     crashes: list[Crash] = []

@@ -28,7 +28,7 @@ from stubd.status.servers import find_servers, no_server_message
 _WATCH_SECONDS = 1.0
 _HEADINGS = (
     *("Model", "Instance", "State", "For", "Pid", "Device"),
-    *("Requests", "Queue", "Memory", "Restarts", "Last crash"),
+    *("Requests", "Queue", "Memory", "Shared", "Restarts", "Last crash"),
 )
 _TRAFFIC_HEADINGS = "Last minute", "Requests/s", "Errors", "p50 ms", "p99 ms", "Batch size"
 _STYLES = {
@@ -191,6 +191,7 @@ def _rows(model: dict[str, Any], no_instance: str) -> Iterator[list[Text | str]]
             str(instance["requests"]),
             str(model["queue_depth"]),
             size(memory) if memory else "-",
+            size(shared) if (shared := instance.get("shared_bytes")) else "-",
             text(restarts, "yellow" if restarts else ""),
             f"{crash['id']}, {ago(crash['time'])}" if crash else "",
         ]

@@ -43,7 +43,10 @@ from stubd.stubs.crashes import Cause, Crash
 from stubd.stubs.supervisor import Supervisor
 
 _BACKEND = package_folder("stubd_stub") / "replay.py"
-_UNWANTED_PARAMETERS = "SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB", "ISOLATE_ERRORS"
+_UNWANTED_PARAMETERS = (
+    *("SPARE_INSTANCES", "MAX_REQUESTS", "MAX_MEMORY_MB", "ISOLATE_ERRORS"),
+    *("SHARE_WEIGHTS", "MIN_INSTANCES", "MAX_INSTANCES"),
+)
 _TIME_LIMITS = "EXECUTE_TIMEOUT_SECONDS", "INITIALIZE_TIMEOUT_SECONDS"
 
 

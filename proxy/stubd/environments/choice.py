@@ -8,7 +8,7 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stubd.base.errors import ServingError
@@ -38,6 +38,8 @@ class Environment:
     variables: dict[str, str]
     advice: str  # on how to get a package that is missing
     packages: str | None = None  # a folder for the end of the path, if this is not our Python
+    # Each stub sets these itself, so that the models of all backends can share one template.
+    backend_variables: dict[str, str] = field(default_factory=dict)
 
     def with_advice(self, failure: str) -> str:
         """A load's error message, with advice added if a package was missing."""
@@ -59,11 +61,22 @@ class Environments:
         self, config: ModelConfig, model_folder: Path, version_folder: Path, code: Path
     ) -> Environment:
         given = self._settings.backend_config
-        variables = os.environ | {
+        variables = {
             "STUB_BACKEND": config.backend,
             "STUB_BACKEND_CONFIG": json.dumps(given.get("", {}) | given.get(config.backend, {})),
-            "PYTHONUNBUFFERED": "1",  # or prints would wait in a buffer
         }
+        environment = await self._choose(config, model_folder, version_folder, code)
+        return replace(environment, backend_variables=variables)
+
+    def own(self) -> Environment:
+        """The server's own Python, in which a model runs unless it asks for another."""
+        unbuffered = {"PYTHONUNBUFFERED": "1"}  # or prints would wait in a buffer
+        return Environment(sys.executable, os.environ | unbuffered, "")
+
+    async def _choose(
+        self, config: ModelConfig, model_folder: Path, version_folder: Path, code: Path
+    ) -> Environment:
+        variables = self.own().variables
         if Limits.of(config, self._settings).threads:  # the model's config beats the server's
             variables = {name: variables[name] for name in variables.keys() - THREAD_VARIABLES}
         if "EXECUTION_ENV_PATH" in config.parameters:

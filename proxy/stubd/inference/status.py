@@ -27,7 +27,8 @@ class InstanceStatus:
     batches: int = 0  # that it has been given, and has not finished
     open_requests: int = 0  # running, or streaming after their `execute` has returned
     sequences: int = 0  # counted only while it is stopping
-    memory_bytes: int = 0
+    memory_bytes: int = 0  # its own
+    shared_bytes: int = 0  # inherited through a fork and not written since, or mapped from files
     gpu_pool_bytes: int = 0
     gpu_memory_bytes: int | None = None
 

@@ -20,7 +20,7 @@ class State(enum.Enum):
     """What an instance is doing. A model can take requests while any instance is in `HEALTHY`."""
 
     READY = "ready"  # its stub can take work
-    COLD = "cold"  # it has no stub, on purpose; the next request starts one
+    COLD = "cold"  # it has no stub, on purpose, until the load calls for one
     STARTING = "starting"  # its stub was retired on purpose, and the next one is starting
     UNRESPONSIVE = "unresponsive"  # its stub does not answer the health flag
     RESTARTING = "restarting"  # its stub died, and the next one is starting

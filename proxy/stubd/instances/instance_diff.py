@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from stubd.config.placement import Placement
@@ -11,6 +12,15 @@ if TYPE_CHECKING:
     from stubd.instances.instance import Instance
 
 Plan = list[tuple[Placement, bool]]  # each instance, and whether it is a spare
+
+
+def with_count(placements: list[Placement], count: int) -> list[Placement]:
+    """Cuts or repeats the instances that serve, until there are `count`. Passive ones stay."""
+    serving = [placement for placement in placements if not placement.group.passive]
+    passive = [placement for placement in placements if placement.group.passive]
+    names = {placement.name for placement in placements}
+    more = [_renamed(each, names) for each in islice(cycle(serving), len(serving), count)]
+    return [*serving[:count], *more, *passive]
 
 
 def with_spares(placements: list[Placement], spares: int) -> Plan:

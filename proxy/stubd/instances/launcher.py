@@ -29,21 +29,21 @@ async def import_model(
     code: PinnedCode,
     draft: ModelConfig | None = None,
     on_fork: Callable[[], None] = lambda: None,
+    parent: Stub | None = None,
 ) -> tuple[Stub, str | None]:
     """A new stub that has imported the model, and what `auto_complete_config` made of `draft`.
 
     A stub is forked from a template that has already imported NumPy. If the model turns out to
     change the process before it imports NumPy, as by setting OMP_NUM_THREADS, its stubs come from
-    a template that made the same changes first.
+    a template that made the same changes first. A fork of a `parent` has the model already.
     """
     folders = str(model.version_folder), str(model.folder)
     threads = model.thread_count
-    load = messages.Load(
-        str(model.code), *folders, list(code.paths), draft and _as_json(draft), threads
-    )
+    what = str(model.code), *folders, list(code.paths), draft and _as_json(draft)
     while True:
         failure = None
-        stub = await _fork(model, name, code)
+        stub = await _fork(model, name, code, parent)
+        load = messages.Load(*what, threads, model.environment.backend_variables, stub.is_parent)
         stub.thread_count = threads
         on_fork()
         try:
@@ -67,7 +67,7 @@ async def import_model(
 async def initialize(stub: Stub, placement: Placement) -> None:
     """Has a stub that has imported the model run `initialize` and warm up. A failure ends it."""
     model = stub.model
-    stub.name = placement.name
+    stub.name = stub.name if stub.is_parent else placement.name
     stub.args = {
         "model_config": _as_json(model.config),
         "model_instance_kind": placement.kind,
@@ -86,7 +86,8 @@ async def initialize(stub: Stub, placement: Placement) -> None:
     )
     try:
         _, stub.facts["spawns_workers"] = await stub.ask(messages.INITIALIZE, stub.args, options)
-        await warm_up(stub)
+        if not stub.is_parent:
+            await warm_up(stub)
     except BaseException:
         await stub.stop(LEAST_SECONDS_TO_FINALIZE)
         raise
@@ -95,13 +96,18 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         stub.follow_thread_budget()
 
 
-async def _fork(model: StubModel, name: str, code: PinnedCode) -> Stub:
+async def _fork(model: StubModel, name: str, code: PinnedCode, parent: Stub | None) -> Stub:
     environment = model.environment
     if code.before_numpy:
         variables = environment.variables | {messages.BEFORE_NUMPY: json.dumps(code.before_numpy)}
         environment = dataclasses.replace(environment, variables=variables)
     try:
-        return Stub(model, name, await model.supervisor.forkers.ready_for(environment), code)
+        source = parent or await model.supervisor.forkers.ready_for(environment)
+        blank = await source.fork()
+        try:
+            return Stub(model, name, blank, code, parent)
+        finally:
+            blank.discard()
     except (OSError, MemoryError) as error:
         raise ServingError(
             f"cannot start a stub: {str(error) or 'out of memory'}. Each needs 260 KiB of /dev/shm "

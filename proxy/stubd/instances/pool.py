@@ -1,8 +1,9 @@
 """The stubs of one model, and the one loop that moves them toward what is wanted.
 
 Every event only changes an `Instance` and then calls `_reconcile`. That holds for a crash, a
-worn-out stub, a changed instance count and `stubd restart`. `_reconcile` alone starts stubs and
-gives them seats at the dispatcher.
+worn-out stub, a changed instance count, scaling and `stubd restart`. `_reconcile` alone starts
+stubs and gives them seats at the dispatcher. A model that scales has all the instances that it may
+need, and those that it does not need now are cold.
 
     a start ends well ──▶ _adopt: the new stub serves, and its predecessor retires
     a start fails ──────▶ the order's owner hears of it, or the restart policy sets a delay
@@ -26,6 +27,7 @@ from stubd.instances.instance import HEALTHY, Instance, Order, State
 from stubd.instances.instance_diff import Plan, changes, traits
 from stubd.instances.launcher import import_model, initialize
 from stubd.instances.model_files import ModelFiles, Review, notice_of
+from stubd.instances.parents import Parents, lineage_of
 from stubd.instances.retirement import Retirements
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.stubs.crashes import Crash
@@ -56,6 +58,7 @@ class InstancePool:
         self._arriving: list[Instance] = []  # they join `instances` once all of them are ready
         self._leaving: set[Instance] = set()  # and these are removed then
         self._retirements = Retirements(model, self.dispatcher)
+        self._parents = Parents(model, self._retirements)
         self._reconcile_soon = once_a_turn(self._loop, self._reconcile)
         self._timer: asyncio.TimerHandle | None = None
         self._start_seconds = 0.0  # from the last fork until that stub was ready
@@ -63,23 +66,29 @@ class InstancePool:
 
     # What is wanted.
 
-    async def resize(self, plan: Plan, imported: Stub | None = None) -> None:
-        """Adds and removes instances. If a new one cannot start, nothing changes."""
+    async def resize(self, plan: Plan, count: int, imported: Stub | None = None) -> None:
+        """Adds and removes instances, of which `count` serve and the others stay cold.
+
+        If a new one cannot start, nothing changes.
+        """
         leaving, places = changes(self.instances, plan)
         self._arriving = arriving = [Instance(*place) for place in places]
         self._leaving = gone = set(leaving)
+        lacking = max(count - len(set(self.awake) - gone), 0)
+        for instance in [each for each in arriving if each.serves][lacking:]:
+            instance.absence = State.COLD
         try:
             for instance in arriving:
                 if instance.serves:
                     instance.reservation = self.dispatcher.reserve(instance.placement)
-            await self._order(arriving, imported=imported)
+            await self._order(_not_cold(arriving), imported=imported)
         except BaseException:
             self._arriving, self._leaving = [], set()
             await self._remove(arriving)
             raise
         self._arriving, self._leaving = [], set()
         self.instances = [each for each in self.instances if each not in gone] + arriving
-        self._reconcile()
+        self.scale_to(count)
         await self._remove(leaving)
 
     async def restart(self, files: ModelFiles) -> Collection[int | str]:
@@ -88,31 +97,49 @@ class InstancePool:
         With the files that are loaded, it goes one instance at a time. With others, every old stub
         stops taking requests when the first new one is ready, so that their answers never mix.
         """
-        old = {instance: instance.stub for instance in self.instances}
+        old = {instance: instance.stub for instance in _not_cold(self.instances)}
+        old = old or {
+            next(each for each in self.instances if each.serves): None
+        }  # to try the files
         ended: list[int | str] = []
         for instance, stub in old.items():
-            if instance in self.instances and instance.stub is stub:
+            is_gone = instance not in self.instances or (stub and instance.state is State.COLD)
+            if not is_gone and instance.stub is stub:
                 await self._order([instance], files)
-            elif others := [each for each in self.instances if each.stub is None]:
+            elif others := [each for each in _not_cold(self.instances) if each.stub is None]:
                 await self._order(others, keep_starts=True)
             if stub is not None:
                 ended += await self._retirements.wait_for(stub)
         return ended
 
-    def go_cold(self) -> None:
-        """Retires every stub. The model stays healthy, and its next request starts them again."""
+    def scale_to(self, count: int) -> None:
+        """Wakes or retires instances until `count` serve. A retiring one finishes its sequences.
+
+        At 0 every stub goes. The model stays healthy, and its next request starts one again.
+        """
+        serving = [instance for instance in self.instances if instance.serves]
+        serving.sort(key=self._worth, reverse=True)
+        unwanted = set(self.instances if serving and not count else serving[count:])
         for instance in self.instances:
-            self._cancel_start(instance)
-            self._vacate(instance, State.COLD)
-            instance.worn_out = None
+            if instance in unwanted and instance.state is not State.COLD:
+                self._cancel_start(instance)
+                self._vacate(instance, State.COLD)
+                instance.worn_out = instance.failure = None
+            elif instance not in unwanted and instance.state is State.COLD:
+                instance.absence, instance.changed_ns = State.STARTING, time.monotonic_ns()
+        self._model.share_cores(count)
         self._reconcile()
+
+    def _worth(self, instance: Instance) -> tuple[bool, bool, int]:
+        """Scaling keeps the instances for which this is highest."""
+        seat = instance.stub and instance.stub.seat
+        sequences = len(self.dispatcher.sequences_in(seat)) if seat else 0
+        return instance.state is State.READY, instance.state is not State.COLD, sequences
 
     def admit(self) -> None:
         """Wakes a cold pool for a request, and refuses the request if no instance can start."""
-        for instance in self.instances:
-            if instance.state is State.COLD:
-                instance.absence = State.STARTING
-                self._reconcile_soon()
+        if self._is_cold:
+            self.scale_to(1)
         if refusal := self._refusal():
             raise refusal
 
@@ -126,13 +153,28 @@ class InstancePool:
             self.dispatcher.cancel_reservation(instance.reservation)
             if instance.order is not None and not instance.order.outcome.done():
                 instance.order.outcome.set_exception(self._gone())
+        self._parents.keep_only()
 
     # What there is.
 
+    @property
+    def awake(self) -> list[Instance]:
+        """The instances that get requests, or will once they have a stub."""
+        return [instance for instance in _not_cold(self.instances) if instance.serves]
+
+    @property
+    def has_orders(self) -> bool:
+        """Whether a load or a restart is waiting for stubs."""
+        return bool(self._arriving) or any(instance.order for instance in self.instances)
+
+    @property
+    def _is_cold(self) -> bool:
+        return not self.awake and any(instance.serves for instance in self.instances)
+
     def problem(self) -> str | None:
-        serving = [instance for instance in self.instances if instance.serves]
+        serving = self.awake
         states = {instance.state for instance in serving}
-        if states & HEALTHY:
+        if states & HEALTHY or self._is_cold:
             return None
         if State.FAILED in states:
             return f"it cannot start: {next(each.failure for each in serving if each.failure)}"
@@ -141,7 +183,7 @@ class InstancePool:
         return "its stub is restarting" if serving else "all of its instances are passive"
 
     def _refusal(self) -> ServingError | None:
-        if any(each.serves and each.state is not State.FAILED for each in self.instances):
+        if self._is_cold or any(each.state is not State.FAILED for each in self.awake):
             return None
         message = f"model '{self._model.name}' is unavailable: {self.problem()}"
         return ServingError(message, Code.UNAVAILABLE)
@@ -151,9 +193,11 @@ class InstancePool:
         return ServingError(message, Code.UNAVAILABLE)
 
     def _expects_stub(self) -> bool:
+        may_grow = all(each.state is State.READY for each in self.awake)
         return any(
-            each.serves and each.needs_stub and each.state is not State.FAILED
+            may_grow if each.state is State.COLD else each.needs_stub
             for each in self.instances
+            if each.serves and each.state is not State.FAILED
         )
 
     # The loop.
@@ -176,14 +220,23 @@ class InstancePool:
                 else:
                     alarms.append(instance.next_start)
         refusal = self._refusal() if self.instances else None
-        is_cold = any(instance.state is State.COLD for instance in self.instances)
-        self.needs_attention = is_cold or refusal is not None
+        self._retire_needless_parents()
+        self.needs_attention = self._is_cold or refusal is not None
         if refusal is not None:
             self.dispatcher.fail_waiting(refusal)
         if self._timer is not None:
             self._timer.cancel()
         if due := min((each for each in alarms if now < each < math.inf), default=None):
             self._timer = self._loop.call_later(max(due - now, 0.001), self._reconcile)
+
+    def _retire_needless_parents(self) -> None:
+        lineages = set()
+        for instance in *self.instances, *self._arriving:
+            if instance.state is not State.COLD:
+                lineages.add(lineage_of(self.files, instance.placement))
+            if instance.order is not None:
+                lineages.add(lineage_of(instance.order.files or self.files, instance.placement))
+        self._parents.keep_only(lineages)
 
     def _seat(self, instance: Instance, stub: Stub, now: float) -> None:
         if stub.seat is None:
@@ -194,7 +247,7 @@ class InstancePool:
 
     def _promote_spares(self, now: float) -> None:
         """A ready spare takes over from an instance that cannot serve, which becomes the spare."""
-        staying = [each for each in self.instances if each not in self._leaving]
+        staying = [each for each in _not_cold(self.instances) if each not in self._leaving]
         spares = [each for each in staying if each.is_spare and each.state is State.READY]
         for instance in staying if spares else ():
             if spares and instance.serves and (instance.stub is None or instance.worn_out):
@@ -256,15 +309,24 @@ class InstancePool:
         may_be_in_the_way = predecessor is not None and predecessor.stage is not Stage.DEAD
         try:
             # The first load and a restart have just read the files, and there is nothing to check.
-            marks = await files.read_marks() if self.instances and files is self.files else None
+            # Nor is there for a fork of a parent that has been checked, which reads none of them.
+            parent = self._parents.living(files, instance.placement)
+            is_known = not self.instances or (parent is not None and parent.has_proven_fork)
+            marks = None if is_known or files is not self.files else await files.read_marks()
             if marks is not None and instance.stub is not None and files.data_changed(marks):
                 may_be_in_the_way = False  # a failure is then more likely the files' fault
+            if self._model.limits.shares_weights:
+                imported, stub = stub, None
+                parent = await self._parents.ready(files, instance.placement, imported)
             if stub is None:
-                stub, _ = await import_model(self._model, instance.name, files.code, None, on_fork)
+                stub, _ = await import_model(
+                    self._model, instance.name, files.code, None, on_fork, parent
+                )
             await initialize(stub, instance.placement)
             self._start_seconds = self._loop.time() - began
             spawns = stub.facts["spawns_workers"]
-            review = await files.review(marks, stub.reads, spawns_workers=spawns)
+            reads = parent.reads if parent and not parent.has_proven_fork else stub.reads
+            review = await files.review(marks, reads, spawns_workers=spawns)
         except BaseException as error:
             if stub is not None and stub.stage is Stage.READY:
                 self._retirements.begin(stub)
@@ -276,6 +338,7 @@ class InstancePool:
             self._report(review)
         if files is not self.files or (review and review.replaced):
             self._replace_others(instance, files)
+            self._parents.keep_only(parent=None if review and review.was_during_start else parent)
         if review and review.was_during_start:
             return self._retirements.begin(stub)  # and the loop starts another
         return self._adopt(instance, stub)
@@ -293,6 +356,7 @@ class InstancePool:
         if stub is instance.stub and (review := self.files.review_late(stub.reads)):
             self._report(review)
             self._replace_others(None, self.files)  # this stub may have old files beside the new
+            self._parents.keep_only()
             self._reconcile_soon()
 
     def _replace_others(self, first: Instance | None, files: ModelFiles) -> None:
@@ -322,12 +386,25 @@ class InstancePool:
         stub.on_worn_out = partial(self._on_worn_out, instance, stub)
         stub.on_responsive = self._reconcile_soon
         stub.reads.on_added = partial(self._on_read, instance, stub)
+        if stub.parent is not None and not stub.parent.has_proven_fork:
+            stub.parent.has_proven_fork = True
+            self._replace_orphans()
         if order is not None and not order.outcome.done():
             order.outcome.set_result(None)
         if stub.crash is not None:
             self._on_crash(instance, stub, stub.crash)
         else:
             self._reconcile()
+
+    def _replace_orphans(self) -> None:
+        """The forks of a parent that has died keep a second copy of the weights alive."""
+        for instance in self.instances:
+            parent = instance.stub and instance.stub.parent
+            if parent and self._parents.living(self.files, instance.placement) not in (
+                None,
+                parent,
+            ):
+                instance.worn_out = instance.worn_out or "parent_lost"
 
     async def _on_failed_start(
         self, instance: Instance, error: ServingError, predecessor: Stub | None
@@ -405,3 +482,7 @@ class InstancePool:
             self.dispatcher.cancel_reservation(instance.reservation)
         if pending := [*starts, *(stub.exited for stub in stubs)]:
             await asyncio.wait(pending)
+
+
+def _not_cold(instances: list[Instance]) -> list[Instance]:
+    return [instance for instance in instances if instance.state is not State.COLD]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from stubd.inference.status import InstanceStatus, ModelStatus
 from stubd.instances.instance import Instance, State
 from stubd.stubs.crashes import Kind
-from stubd.stubs.stub import Stub
+from stubd.stubs.stub import Stage, Stub
 
 if TYPE_CHECKING:
     from stubd.instances.stub_model import StubModel
@@ -35,7 +35,8 @@ def status_of(model: StubModel) -> ModelStatus:
 def _instances_and_stubs(model: StubModel) -> Iterator[InstanceStatus]:
     others = model.stubs - {instance.stub for instance in model.instances}
     starting = {stub.name: stub for stub in others if stub.is_starting}
-    for instance in model.instances:
+    awake = [instance for instance in model.instances if instance.state is not State.COLD]
+    for instance in awake or model.instances[:1]:
         stub = instance.stub or starting.get(instance.name)
         others.discard(stub)
         yield _status(instance, stub)
@@ -43,6 +44,8 @@ def _instances_and_stubs(model: StubModel) -> Iterator[InstanceStatus]:
     for stub in sorted(others, key=lambda stub: (stub.name, stub.process.pid)):
         kind, number = map(stub.args.get, ("model_instance_kind", "model_instance_device_id"))
         state = "starting" if stub.is_starting else "stopping"
+        if stub.is_parent and stub.stage is Stage.READY:
+            state = "parent"
         sequences = len(model.dispatcher.sequences_in(stub.seat)) if stub.seat else 0
         yield InstanceStatus(
             name=stub.name,
@@ -85,6 +88,7 @@ def _of(stub: Stub) -> dict[str, Any]:
         "batches": len(stub.batches),
         "open_requests": sum(not request.ended for request in stub.open.values()),
         "memory_bytes": stub.watchdog.memory_bytes,
+        "shared_bytes": stub.process.memory.shared_bytes,
         "gpu_pool_bytes": stub.link.lent_bytes(on_device=True),
         "gpu_memory_bytes": stub.model.supervisor.gpu_sampler.memory_of(stub.process.pid),
     }

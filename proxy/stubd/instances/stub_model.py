@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from stubd.base.errors import ServingError
@@ -13,14 +14,16 @@ from stubd.config.as_json import config_from_json
 from stubd.config.backends import effective_config
 from stubd.config.checks import check_config
 from stubd.config.limits import Limits
-from stubd.config.placement import place_instances
+from stubd.config.placement import Placement, place_instances
 from stubd.inference.request import Request
 from stubd.inference.status import ModelStatus
+from stubd.instances.autoscaler import Autoscaler
 from stubd.instances.instance import Instance, State
-from stubd.instances.instance_diff import Plan, with_spares
+from stubd.instances.instance_diff import Plan, with_count, with_spares
 from stubd.instances.launcher import import_model
 from stubd.instances.model_files import ModelFiles
 from stubd.instances.pool import InstancePool
+from stubd.instances.scaling import Bounds
 from stubd.instances.status import status_of
 from stubd.memory.gpu_memory import asks_for_device_inputs
 from stubd.scheduling.dispatcher import Dispatcher
@@ -38,6 +41,11 @@ class StubModel(StubOwner):
     on_revised: Callable[[], None]  # tells the ensembles that use it
     facts: dict[str, Any]  # about its interpreter and its class's hooks
     _has_pool = False
+    _autoscaler: Autoscaler | None = None
+
+    @property
+    def parent_name(self) -> str:
+        return f"{self.name}_parent"
 
     @property
     def instances(self) -> list[Instance]:
@@ -59,22 +67,21 @@ class StubModel(StubOwner):
         try:
             files = ModelFiles(self.folder, self.version_folder)
             await files.begin_load()
-            self.share_cores(self._serving_count(config))
+            self.share_cores(self._first_count(config))
+            shares = self.limits.shares_weights
+            name = self.parent_name if shares else self._plan(config)[0][0].name
             draft = None if settings.disable_auto_complete_config else config
             async with first_import or nullcontext():
-                stub, completed = await import_model(
-                    self, self._plan(config)[0][0].name, files.code, draft
-                )
+                stub, completed = await import_model(self, name, files.code, draft)
             if completed is not None:
                 config = effective_config(config_from_json(completed), self.folder, gpu_count)
             check_config(config, self.folder, settings.model_config_name)
             self.takes_device_inputs = asks_for_device_inputs(config, self.code)
             self.configure(config)
-            self.limits = Limits.of(config, settings)
-            self.share_cores(self._serving_count(config))
+            self.limits = replace(Limits.of(config, settings), shares_weights=shares)
             self.pool, self._has_pool = InstancePool(self, files), True
             self.dispatcher = self.pool.dispatcher
-            await self.pool.resize(self._plan(config), stub)
+            await self._resize(stub)
             await files.end_load()
         except BaseException:
             await self.stop()
@@ -90,11 +97,10 @@ class StubModel(StubOwner):
         check_config(config, self.folder, self.supervisor.settings.model_config_name)
         previous, self.config = self.config, config
         try:
-            self.share_cores(self._serving_count(config))
-            await self.pool.resize(self._plan(config))
+            await self._resize()
         except BaseException:
             self.config = previous
-            self.share_cores(self._serving_count(previous))
+            self.share_cores(len(self.pool.awake))
             raise
 
     async def restart(self) -> Collection[int | str]:
@@ -103,7 +109,11 @@ class StubModel(StubOwner):
         Returns the ids of the sequences that outlasted --exit-timeout-secs, and so were ended.
         """
         files = self.pool.files
-        if files.data_changed(await files.read_marks()) or await files.code.edited():
+        if (
+            self.limits.shares_weights  # with files of its own, a new parent runs `initialize`
+            or files.data_changed(await files.read_marks())
+            or await files.code.edited()
+        ):
             files = ModelFiles(self.folder, self.version_folder)
             await files.begin_load()
         is_new = files is not self.pool.files
@@ -139,6 +149,10 @@ class StubModel(StubOwner):
     def status(self) -> ModelStatus:
         return status_of(self)
 
+    def memory_bytes(self) -> int:
+        """What an unload would free, less mapped files."""
+        return sum(stub.process.memory.added_bytes(is_parent=stub.is_parent) for stub in self.stubs)
+
     def is_stuck_loading(self, stuck: Container[Any]) -> bool:
         return any(stub in stuck for stub in self.stubs)
 
@@ -156,6 +170,8 @@ class StubModel(StubOwner):
 
     async def stop(self) -> None:
         await super().stop()
+        if self._autoscaler is not None:
+            self._autoscaler.close()
         if self._has_pool:
             self.pool.close()
             self.dispatcher.close()
@@ -166,15 +182,43 @@ class StubModel(StubOwner):
 
     async def finalize(self, stub: Stub) -> None:
         """Has a stub run `finalize` and exit."""
+        if stub.is_parent:  # its exit may delete temporary files that its forks use
+            await self.progress.until(lambda: all(each.parent is not stub for each in self.stubs))
         # A stub that is still in `execute` has had its time to drain already.
         allowed = self.supervisor.settings.exit_timeout_secs
         seconds = 0 if stub.batches else _SECONDS_AT_A_PROMPT if self.is_debugged else allowed
         await stub.stop(max(seconds, LEAST_SECONDS_TO_FINALIZE))
 
-    def _serving_count(self, config: ModelConfig) -> int:
-        return sum(not (is_spare or each.group.passive) for each, is_spare in self._plan(config))
+    async def _resize(self, imported: Stub | None = None) -> None:
+        bounds = self._bounds(self.config)
+        count = max(self._first_count(self.config), min(len(self.pool.awake), bounds.most))
+        self.share_cores(count)
+        await self.pool.resize(self._plan(self.config), count, imported)
+        if self._autoscaler is not None:
+            self._autoscaler.close()
+        self._autoscaler = Autoscaler(self, bounds) if bounds.least < bounds.most else None
 
     def _plan(self, config: ModelConfig) -> Plan:
-        gpu_count, cpu_fallback = self.supervisor.gpu_count, self.supervisor.settings.cpu_fallback
-        placements = place_instances(config, gpu_count, cpu_fallback)
+        """Every instance that the model may have. Those that its load has no use for stay cold."""
+        placements, most = self._placements(config), self._bounds(config).most
+        if most != _serving_count(placements):
+            placements = with_count(placements, most)
         return with_spares(placements, self.limits.spares)
+
+    def _bounds(self, config: ModelConfig) -> Bounds:
+        configured, limits = _serving_count(self._placements(config)), self.limits
+        most = (limits.max_instances or max(configured, limits.min_instances)) if configured else 0
+        least = configured if limits.min_instances < 0 else limits.min_instances
+        return Bounds(min(least, most), most, limits.scale_down_seconds)
+
+    def _first_count(self, config: ModelConfig) -> int:
+        least, most, _ = self._bounds(config)
+        return min(max(_serving_count(self._placements(config)), least), most)
+
+    def _placements(self, config: ModelConfig) -> list[Placement]:
+        supervisor = self.supervisor
+        return place_instances(config, supervisor.gpu_count, supervisor.settings.cpu_fallback)
+
+
+def _serving_count(placements: list[Placement]) -> int:
+    return sum(not placement.group.passive for placement in placements)

@@ -13,6 +13,7 @@ from stubd.base.errors import ServingError
 from stubd.config.layout import list_models
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
+from stubd.inference.statistics import Statistics
 from stubd.inference.status import UpstreamStatus
 from stubd.repository.entry import Entry
 from stubd.repository.factory import ModelFactory
@@ -22,11 +23,15 @@ from stubd_shm.codes import Code
 
 
 class StillLoading(Exception):
-    """The model that was asked for is being loaded. Look for it again once `loaded` is done."""
+    """The model that was asked for is being loaded, or is loaded on demand."""
 
     def __init__(self, loaded: asyncio.Future[Any]) -> None:
         super().__init__()
-        self.loaded = loaded
+        self._loaded = loaded
+
+    def demand(self) -> asyncio.Future[Any]:
+        """Returns what to wait for before looking again. Call it in this turn of the loop."""
+        return self._loaded
 
 
 class Catalog:
@@ -36,7 +41,7 @@ class Catalog:
         self._entries: dict[str, list[Entry]] = {}  # by name; several only with namespacing
         # What `find` gives, by name and version. It stays empty where there are namespaces.
         self.serving: dict[tuple[str, str], Model] = {}
-        self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name, during the start
+        self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name; requests wait for these
         self._loads: dict[asyncio.Task[None], Entry] = {}
         self.started = self.stopping = False
 
@@ -49,18 +54,14 @@ class Catalog:
 
     def find(self, name: str, version: str = "", namespace: str = "") -> Model:
         """The loaded model that a request names. One in the caller's `namespace` comes first."""
-        if version and not (version.isascii() and version.isdecimal() and len(version) < 20):
-            raise ServingError(f"invalid model version specified: {version!r} is not a number")
+        self._check_version(version)
         entries = [entry for entry in self._nearest_entries(name, namespace) if entry.models]
         if not entries and name in self._first_loads:
             raise StillLoading(self._first_loads[name])
         if not entries:
             raise self._unknown(name)
         if len(entries) > 1:
-            raise ServingError(
-                f"There are {len(entries)} identifiers of model '{name}' in global map, model "
-                "namespace must be provided to resolve ambiguity."
-            )
+            raise self._ambiguous(name, len(entries))
         models = entries[0].models
         if version and int(version) not in models:
             raise ServingError(
@@ -75,13 +76,17 @@ class Catalog:
             try:
                 return self.find(name, version, namespace)
             except StillLoading as loading:
-                await asyncio.wait([loading.loaded])
+                await asyncio.wait([loading.demand()])
 
     def versions_of(self, model: Model) -> list[Model]:
         entry = next(
             each for each in self._entries[model.name] if each.namespace == model.namespace
         )
         return list(entry.models.values())
+
+    def kept_statistics(self, name: str) -> dict[int, Statistics] | None:
+        """By version, for a model that is unloaded until its next request. None for any other."""
+        return None
 
     async def is_model_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
         try:
@@ -94,7 +99,7 @@ class Catalog:
             return False
         if not self._settings.strict_readiness:
             return True
-        if any(entry.error and not entry.models for entry in self.entries):
+        if any(e.error and not e.models and self._must_be_loaded(e) for e in self.entries):
             return False
         return all(await asyncio.gather(*(model.is_ready() for model in self.models())))
 
@@ -150,6 +155,22 @@ class Catalog:
 
     def all_models(self) -> list[Model]:
         return [*self.models(), *(model for entry in self.entries for model in entry.leaving)]
+
+    def _must_be_loaded(self, entry: Entry) -> bool:
+        """Whether the server is not ready while this model has failed to load."""
+        return True
+
+    @staticmethod
+    def _check_version(version: str) -> None:
+        if version and not (version.isascii() and version.isdecimal() and len(version) < 20):
+            raise ServingError(f"invalid model version specified: {version!r} is not a number")
+
+    @staticmethod
+    def _ambiguous(name: str, count: int) -> ServingError:
+        return ServingError(
+            f"There are {count} identifiers of model '{name}' in global map, model "
+            "namespace must be provided to resolve ambiguity."
+        )
 
     def _unknown(self, name: str) -> ServingError:
         entries = self._entries.get(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 from stubd.base.errors import ServingError
@@ -20,6 +21,7 @@ from stubd.config.layout import select_versions
 from stubd.config.overrides import Override, Upload, check_interpreter
 from stubd.config.reading import read_config
 from stubd.inference.model import Model
+from stubd.inference.statistics import Statistics
 from stubd.instances.stub_model import StubModel
 from stubd.repository.factory import LoadSteps, ModelFactory
 from stubd.repository.own_writes import OwnWrites
@@ -46,6 +48,7 @@ class Entry:
         self.own_writes = OwnWrites()
         self.steps: list[Entry] = []  # of an ensemble
         self.lacks_steps = False  # its last load failed because of them
+        self.kept_statistics: dict[int, Statistics] = {}  # for the next load, by version
         self.lock = asyncio.Lock()
         self._factory = factory
         self._settings = factory.supervisor.settings
@@ -61,6 +64,21 @@ class Entry:
     def stale_notice(self) -> str | None:
         """What to say of a version that goes on serving after a failed reload."""
         return self.error and f"the last load failed, so older code is serving: {self.error}"
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether the model is unloaded, and a request would load it."""
+        is_on_demand = self._settings.model_control_mode == "on-demand"
+        return is_on_demand and not (self.models or self.error or self.folder is None)
+
+    def may_have_version(self, version: int) -> bool:
+        """Whether a load now would serve this version. True if only a load can tell."""
+        if self.folder is not None:
+            with suppress(ServingError, OSError):  # a cloud model's files come with its load
+                written = self._read_config(self.folder, Override())
+                config = effective_config(written, self.folder, self._factory.supervisor.gpu_count)
+                return version in select_versions(self.folder, config)
+        return True
 
     async def load(
         self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps
@@ -115,7 +133,9 @@ class Entry:
         finally:
             self.is_loading, self.arriving = False, []
 
-    def unload(self) -> None:
+    def unload(self, *, keeps_statistics: bool = False) -> None:
+        if keeps_statistics:
+            self.kept_statistics = {number: each.statistics for number, each in self.models.items()}
         self._replace({})
         self.reasons = dict.fromkeys(self.reasons, UNLOADED)
         self.failure = self.files = self._loaded_from = None
@@ -186,8 +206,9 @@ class Entry:
         if previous and models:
             # A sequence that named no version began in the highest, and must finish there.
             models[max(models)].inherited_sequences |= _sequences_of(previous[max(previous)])
-        for version in models:
+        for version, model in models.items():
             self.reasons.pop(version, None)
+            model.statistics = self.kept_statistics.pop(version, model.statistics)
         for model in self.leaving:
             model.progress.notify()
 

@@ -18,7 +18,9 @@ def index_rows(entry: Entry) -> Iterator[dict[str, Any]]:
     for version, model in entry.models.items():
         problem = model.problem()
         states[version] = "UNAVAILABLE" if problem else "READY", problem or entry.stale_notice
-    if entry.is_loading and not entry.models:
+    if entry.is_cold:  # as its readiness says too
+        yield {"name": entry.name, "state": "READY"}
+    elif entry.is_loading and not entry.models:
         yield {"name": entry.name, "state": "LOADING"}
     elif not states:
         yield {"name": entry.name} | (

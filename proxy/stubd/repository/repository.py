@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class Repository(Catalog):
         await self._mirrors.refresh()
         self._scan()
         settings, names = self._settings, list(self._entries)
-        if settings.model_control_mode == "explicit" and "*" not in settings.load_model:
+        if settings.model_control_mode not in ("none", "poll") and "*" not in settings.load_model:
             names = list(dict.fromkeys(settings.load_model))
         self._first_loads = {name: self._loop.create_future() for name in names}
         outcomes = await asyncio.gather(*map(self._load_first, names))
@@ -165,9 +165,9 @@ class Repository(Catalog):
                 self._complaint = error.message
                 log.error(f"cannot poll the model repository: {error.message}")
 
-    async def _load_first(self, name: str) -> bool:
+    async def _load_first(self, name: str, entries: Sequence[Entry] = ()) -> bool:
         try:
-            return all([await self._try_load(entry) for entry in self._loadable(name)])
+            return all([await self._try_load(entry) for entry in entries or self._loadable(name)])
         except ServingError as error:
             log.error(error.message)
             return False
@@ -191,7 +191,7 @@ class Repository(Catalog):
         if_changed: bool = False,
     ) -> None:
         """Loads one model. That goes on if the caller leaves; only the server's stop cancels it."""
-        if self.stopping:
+        if not self._takes_loads():
             raise shutting_down()
 
         async def load() -> None:
@@ -219,6 +219,9 @@ class Repository(Catalog):
         task.add_done_callback(self._loads.pop)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # it is logged
         await asyncio.shield(task)
+
+    def _takes_loads(self) -> bool:
+        return not self.stopping
 
     async def _load_steps(self, owner: Entry, ensemble: Ensemble) -> None:
         owner.lacks_steps = True

@@ -86,6 +86,9 @@ class Controls:
         return to_dict((await self._repository.find_when_loaded(name, version)).config)
 
     async def statistics(self, name: str, version: str) -> dict[str, Any]:
+        if (kept := self._repository.kept_statistics(name)) is not None:  # it stays unloaded
+            rows = [{"name": name, "version": str(key), **kept[key].as_dict()} for key in kept]
+            return {"model_stats": [row for row in rows if version in ("", row["version"])]}
         if not name:
             models = list(self._repository.models())
         else:

@@ -11,6 +11,7 @@ from stubd.inference.cache import ResponseCache
 from stubd.inference.model import Model
 from stubd.memory.tensor_memory import TensorMemory
 from stubd.metrics.collector import Collector
+from stubd.repository.on_demand import OnDemandRepository
 from stubd.repository.repository import Repository
 from stubd.server.controls import Controls
 from stubd.server.gateway import LocalGateway
@@ -52,8 +53,12 @@ class Core:
 
 
 def _usual_repository(supervisor: Supervisor, add_layers: Callable[[Model], None]) -> Repository:
+    is_on_demand = supervisor.settings.model_control_mode == "on-demand"
     if not supervisor.settings.upstream:
-        return Repository(supervisor, add_layers)
+        return (OnDemandRepository if is_on_demand else Repository)(supervisor, add_layers)
     from stubd.upstream.repository import JoinedRepository  # its HTTP/2 client is slow to import
 
-    return JoinedRepository(supervisor, add_layers)
+    class JoinedOnDemand(JoinedRepository, OnDemandRepository):
+        """Only the local models load on demand."""
+
+    return (JoinedOnDemand if is_on_demand else JoinedRepository)(supervisor, add_layers)

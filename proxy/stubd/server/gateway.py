@@ -90,10 +90,10 @@ class LocalGateway:
         try:
             return self.repository.find(name, version, namespace)
         except (ServingError, StillLoading) as error:
-            load = self.repository.load_under_way(name) if request.is_from_warm_up else None
-            if isinstance(error, StillLoading):
-                load = error.loaded
-            elif load is None:
+            load = error.demand() if isinstance(error, StillLoading) else None
+            lent = self.repository.load_under_way(name) if request.is_from_warm_up else None
+            if (load := load or lent) is None:
+                assert isinstance(error, ServingError)
                 request.fail(error)
                 return None
         if (waiting := self._waiting.get(name)) is None:

@@ -43,7 +43,7 @@ def health_of(server: RunningServer) -> dict[str, Any]:
 
 def _is_degraded(model: dict[str, Any]) -> bool:
     states = {instance["state"] for instance in model["instances"]}
-    if model["state"] in ("loading", "unloading"):
+    if model["state"] in ("loading", "unloading", "cold"):
         return "stalled" in states
     return model["state"] != "ready" or not states.isdisjoint(FAULTY_STATES)
 

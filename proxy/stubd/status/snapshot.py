@@ -64,6 +64,8 @@ def _entry_rows(entry: Entry) -> Iterator[Row]:
         yield _model_row(model, "loading", None)
     for model in entry.leaving:
         yield _model_row(model, "unloading", None)
+    if entry.is_cold and not (entry.arriving or entry.leaving):
+        yield _absent_row(entry.name, "", "cold", None, str(entry.folder))
     if entry.error and not entry.models and not entry.is_loading:
         tried = [version for version, reason in entry.reasons.items() if reason != UNLOADED]
         version = str(max(tried, default=""))
@@ -98,6 +100,7 @@ def _model_row(model: Model, state: str, reason: str | None) -> Row:
         "instances": [
             {key: getattr(each, key) for key in _INSTANCE_KEYS}
             | {"memory_bytes": each.memory_bytes or None, "restarts": sum(each.restarts.values())}
+            | {"shared_bytes": each.shared_bytes or None}
             for each in status.instances
         ],
     }

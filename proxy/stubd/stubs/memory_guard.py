@@ -62,7 +62,9 @@ class MemoryGuard:
     def _kill_largest(self, limit: int) -> None:
         private = _private_bytes_by_group({stub.process.pid for stub in self.stubs})
         sizes = {
-            stub: private[stub.process.pid] + stub.link.lent_bytes(on_device=False)
+            stub: private[stub.process.pid]
+            - stub.process.memory.inherited_bytes
+            + stub.link.lent_bytes(on_device=False)
             for stub in self.stubs
         }
         self._victim = victim = max(sizes, key=sizes.__getitem__)

@@ -17,7 +17,7 @@ _SAMPLES = 3  # a big process takes a while to die, so an older count is the one
 _SCORE_ABOVE_PROXY, _HIGHEST_SCORE = 500, 1000
 
 
-def offer_to_oom_killer(pid: int) -> None:
+def offer_to_oom_killer(pid: int, *, is_last_resort: bool = False) -> None:
     """Raises a stub's OOM score, so that the kernel kills a stub and spares the proxy.
 
     The score is relative, since Kubernetes starts a pod's processes at anything from -997 to 1000.
@@ -25,7 +25,7 @@ def offer_to_oom_killer(pid: int) -> None:
     own = Path("/proc/self/oom_score_adj")
     with suppress(OSError):
         score = int(own.read_text())
-        theirs = min(score + _SCORE_ABOVE_PROXY, _HIGHEST_SCORE)
+        theirs = min(score + (1 if is_last_resort else _SCORE_ABOVE_PROXY), _HIGHEST_SCORE)
         Path(f"/proc/{pid}/oom_score_adj").write_text(str(theirs))
         if score == _HIGHEST_SCORE:
             own.write_text(str(score - 1))  # which may need a privilege

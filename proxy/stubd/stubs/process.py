@@ -11,10 +11,12 @@ from contextlib import ExitStack, suppress
 
 import psutil
 
-from stubd.stubs.forker import Forker
+from stubd.stubs.blank import Blank
+from stubd.stubs.forker import Forkers
 from stubd.stubs.link import Link
 from stubd.stubs.oom import offer_to_oom_killer
 from stubd.stubs.output import Output
+from stubd.stubs.process_memory import ProcessMemory
 from stubd_shm import linux
 from stubd_shm.launch import DUMP_SIGNAL, Launch
 
@@ -27,7 +29,8 @@ class Process:
     def __init__(
         self,
         name: str,
-        forker: Forker,
+        blank: Blank,
+        forkers: Forkers,
         link: Link,
         heap: int,
         on_exit: Callable[[], None],
@@ -39,7 +42,7 @@ class Process:
         self.status: int | None = None  # the exit code, or minus the signal
         self.last_words = ""
         with ExitStack() as theirs, ExitStack() as ours:
-            lifeline = forker.open_lifeline(ours)
+            lifeline = forkers.open_lifeline(ours)
             theirs.callback(os.close, lifeline)
             output, their_output = os.pipe()
             ours.callback(os.close, output)
@@ -54,7 +57,8 @@ class Process:
             stdin = 0 if shares_stdin else theirs.enter_context(open(os.devnull)).fileno()
             inherited = stdin, their_output, heap, lifeline, last_words, their_side.fileno()
             channel = tuple(link.channel.descriptors)
-            self.pid = forker.fork(Launch(name, link.zone.number, *inherited, channel))
+            self.pid = blank.pid
+            blank.launch(Launch(name, link.zone.number, *inherited, channel))
             try:
                 link.channel.close_segment()  # which also leaves a descriptor free for what follows
                 self._usage = psutil.Process(self.pid)
@@ -66,13 +70,9 @@ class Process:
             ours.callback(os.close, self._pidfd)
             self._resources = ours.pop_all()
         self.output = Output(output, name)
+        self.memory = ProcessMemory(self._usage)
         offer_to_oom_killer(self.pid)
         self._loop.add_reader(self._pidfd, self._reap)
-
-    def private_bytes(self) -> int:
-        """Returns the stub's resident memory, less mapped files and shared memory."""
-        usage = self._usage.memory_info()
-        return int(usage.rss - usage.shared)
 
     def cpu_seconds(self) -> float:
         times = self._usage.cpu_times()

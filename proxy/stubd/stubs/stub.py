@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import enum
 import logging
+import socket
 from collections.abc import Callable, Container
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,11 +19,12 @@ from stubd.metrics.custom import Account
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.scheduling.worker import Seat
 from stubd.stubs.batches import Workload
+from stubd.stubs.blank import Blank, BlankSource
 from stubd.stubs.crashes import Cause, Crash, natural_cause
 from stubd.stubs.forked_workers import ForkedWorkers
-from stubd.stubs.forker import Forker
 from stubd.stubs.link import Link, Message
 from stubd.stubs.model_requests import ModelRequests
+from stubd.stubs.oom import offer_to_oom_killer
 from stubd.stubs.pinned_code import PinnedCode
 from stubd.stubs.process import Process
 from stubd.stubs.reads import Reads
@@ -45,8 +47,13 @@ class Stage(enum.Enum):
 
 
 class Stub(Workload):
-    def __init__(self, model: StubOwner, name: str, forker: Forker, code: PinnedCode) -> None:
+    def __init__(
+        self, model: StubOwner, name: str, blank: Blank, code: PinnedCode, parent: Stub | None
+    ) -> None:
         supervisor = model.supervisor
+        self.parent = parent  # that it was forked from, with the model initialized
+        self.is_parent = parent is None and model.limits.shares_weights
+        self.has_proven_fork = False  # as a parent: one of its forks has become an instance
         self.name = name
         self.code = code
         self.reads = Reads()
@@ -73,10 +80,21 @@ class Stub(Workload):
             undo.callback(link.close)
             heap = supervisor.memory.heap.descriptor
             self.process: Process = Process(
-                name, forker, link, heap, self._on_exit, shares_stdin=model.is_debugged
+                name,
+                blank,
+                supervisor.forkers,
+                link,
+                heap,
+                self._on_exit,
+                shares_stdin=model.is_debugged,
             )
             undo.pop_all()
         super().__init__(model, link)
+        if parent is not None or supervisor.settings.preload:
+            self.process.memory.note_birth()
+        if self.is_parent:  # its death would free little, and make the next start slow
+            offer_to_oom_killer(self.process.pid, is_last_resort=True)
+            self._blanks = BlankSource(self._ask_for_fork, self._why_no_fork)
         model.stubs.add(self)
         supervisor.stubs.add(self)
         self.metrics: Account = supervisor.custom_metrics.account_for(model)
@@ -118,6 +136,21 @@ class Stub(Workload):
             return await reply
         finally:
             reply.cancel()
+
+    async def fork(self) -> Blank:
+        """Has a parent fork a process that has the model as `initialize` left it."""
+        blank = await self._blanks.fork()
+        self.process.memory.note_fork()
+        return blank
+
+    def _ask_for_fork(self, descriptor: int) -> None:
+        if self.stage is not Stage.READY:
+            raise self._why_no_fork()
+        socket.send_fds(self.process.side_socket, [messages.FORK_ON], [descriptor])
+        self.link.send((messages.FORK,))
+
+    def _why_no_fork(self) -> StubDied:
+        return StubDied(f"the parent stub (pid {self.process.pid}) has died or does not answer")
 
     def require_alive(self) -> None:
         if self.stage is Stage.DEAD:

@@ -48,7 +48,9 @@ class Supervisor:
         self.physical_cores: int = psutil.cpu_count(logical=False) or self.cores
         self.stubs: set[Stub] = set()  # every live one
         self.environments = Environments(settings)
-        self.forkers = Forkers()
+        self.forkers = Forkers(
+            settings.preload, keeps_templates=settings.model_control_mode == "on-demand"
+        )
         self.segments = Segments()
         self.polling = Polling(loop)
         self.alarms = Alarms(loop)

@@ -72,7 +72,8 @@ class Watchdog:
         stub = self._stub
         self._stopped = self._stopped + self._period if stub.process.is_stopped() else 0
         self._cpu_seconds = stub.process.cpu_seconds()
-        if private_bytes := stub.process.private_bytes():  # none once it is dying
+        stub.process.memory.follow((round(self._cpu_seconds, 1), len(stub.model.stubs)))
+        if private_bytes := stub.process.memory.private_bytes():  # none once it is dying
             # Inputs that the model keeps are its memory too, though they lie in the shared heap.
             self.memory_bytes = private_bytes + stub.link.lent_bytes(on_device=False)
 

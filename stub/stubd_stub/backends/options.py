@@ -21,9 +21,14 @@ _APPLIED_BY_THE_SERVER = (
     "INITIALIZE_TIMEOUT_SECONDS",
     "ISOLATE_ERRORS",
     "MAX_CONCURRENT_EXECUTES",
+    "MAX_INSTANCES",
     "MAX_MEMORY_MB",
     "MAX_REQUESTS",
+    "MIN_INSTANCES",
+    "SCALE_DOWN_SECONDS",
+    "SHARE_WEIGHTS",
     "SPARE_INSTANCES",
+    "STALL_SECONDS",
     "THREADS_PER_INSTANCE",
 )
 _ON_BY_DEFAULT = "input_pinned_memory", "output_pinned_memory"  # so no sign that a user wants them

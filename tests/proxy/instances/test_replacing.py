@@ -172,7 +172,7 @@ def test_a_pool_with_no_stub_is_healthy_and_starts_one_for_a_request(tmp_path, m
         try:
             await runtime.start()
             cold, request = runtime.repository.find("m"), Probe()
-            cold.pool.go_cold()
+            cold.pool.scale_to(0)
             assert await cold.progress.until(lambda: not cold.stubs, 30)
             assert await runtime.repository.is_ready()
             runtime.frontend.gateway.submit(request, "m")

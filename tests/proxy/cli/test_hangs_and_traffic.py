@@ -131,6 +131,26 @@ def test_a_restart_says_that_it_waits_for_a_stream_and_force_takes_over(server):
     assert [each["state"] for each in health_of(server, "streams")["instances"]] == ["ready"]
 
 
+def test_a_restart_says_that_it_waits_for_execute_and_fails_no_request(server):
+    code = """
+    class TritonPythonModel:
+        def execute(self, requests):
+            hold("execute")
+            return [answer(OUT=[1])]
+    """
+    write_models(server.repository, {"holds": model(code)})
+    server.post("/v2/repository/models/holds/load").raise_for_status()
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(ask, server, "", "holds")
+        (pid,) = server.wait_at_gate("execute")
+        with started(server, "restart", "holds") as restart:
+            try:
+                assert f"holds_0 (pid {pid})" in read_until(restart, "to return from execute")
+            finally:
+                server.open_gate("execute")
+            assert restart.wait() == 0 and held.result().ok
+
+
 def test_load_and_unload_say_what_they_wait_for(server):
     code = """
     class TritonPythonModel:

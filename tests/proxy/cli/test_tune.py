@@ -9,7 +9,7 @@ from stubd.cli.tuning.search import Measurement, Search, Setting
 from stubd.config.reading import read_config
 from tests.support.commands import run_stubd
 from tests.support.manual import runs
-from tests.support.models import model, signature, write_models
+from tests.support.models import model, parameter, signature, write_models
 from tests.support.scheduling import ensemble
 
 # A batch costs the same whatever its size, and no core, so the most of everything is best.
@@ -26,6 +26,7 @@ CONFIG = "# Mine.\nmax_batch_size: 4\n" + signature()
 
 @pytest.fixture
 def folder(tmp_path):
+    write_models(tmp_path, {"scales": model(config=parameter("MAX_INSTANCES", 2))})
     write_models(tmp_path, {"waits": model(WAITS, CONFIG), "whole": ensemble("waits IN OUT")})
     return tmp_path / "waits"
 
@@ -90,7 +91,11 @@ def test_a_limit_that_nothing_meets_exits_1_and_writes_nothing(folder):
 
 @pytest.mark.parametrize(
     ("name", "word", "complaint"),
-    [("waits", "IN=-1", "ValueError: too low"), ("whole", "IN=1", "Tune its steps: waits")],
+    [
+        ("waits", "IN=-1", "ValueError: too low"),
+        ("whole", "IN=1", "Tune its steps: waits"),
+        ("scales", "IN=1", "Take MAX_INSTANCES out"),
+    ],
 )
 def test_what_cannot_be_tuned_is_refused_with_the_cause(folder, name, word, complaint):
     result = run_stubd("tune", folder.parent / name, word)

@@ -210,6 +210,11 @@ def _check_tunable(config: ModelConfig) -> None:
         raise ServingError(f"an ensemble has no instances of its own. Tune its steps: {steps}")
     if config.HasField("sequence_batching"):
         raise ServingError("a model with sequence_batching cannot be tuned from single requests")
+    if scaling := [key for key in ("MIN_INSTANCES", "MAX_INSTANCES") if key in config.parameters]:
+        raise ServingError(
+            f"each trial needs a fixed number of instances. Take {' and '.join(scaling)} out of "
+            "the config while you tune, and then use the best count as MAX_INSTANCES."
+        )
 
 
 def _setting_of(config: ModelConfig, threads: int) -> Setting:

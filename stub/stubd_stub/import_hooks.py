@@ -26,7 +26,8 @@ class _Finder:
         if name not in self._hooks:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        modern = (each for each in later if hasattr(each, "find_spec"))  # an old `six` has none
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in modern)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 

@@ -132,7 +132,7 @@ def test_a_models_own_onnx_session_gets_the_share_unless_it_has_a_count(server):
 
 def test_torch_follows_the_budget_across_a_fork_until_the_model_chooses():
     script = """
-        import os
+        import os, pickle
         from stubd_stub.threads import thread_budget
 
         def in_child():
@@ -149,7 +149,7 @@ def test_torch_follows_the_budget_across_a_fork_until_the_model_chooses():
 
         torch.ones(1 << 20).sum()
         seen = [torch.get_num_threads(), in_child()]
-        torch.set_num_threads(3)
+        pickle.loads(pickle.dumps(torch.set_num_threads))(3)  # as a pool's initializer travels
         torch.ones(1 << 20).sum()
         seen += torch.get_num_threads(), in_child()
         thread_budget.begin(2)

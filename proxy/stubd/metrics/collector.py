@@ -22,6 +22,7 @@ from stubd.metrics.custom import CustomMetrics
 from stubd.metrics.distributions import Histogram
 from stubd.metrics.exposition import Labels, Page
 from stubd.metrics.families import FIRST_RESPONSE, PHASES, REQUEST_DURATION
+from stubd.metrics.gpus import GpuSampler
 from stubd.metrics.latencies import Summaries, first_response_bounds, time_first_response
 from stubd.metrics.options import MetricsOptions
 from stubd.metrics.request_times import RequestTimes
@@ -34,11 +35,13 @@ class Collector:
         memory: TensorMemory,
         cache: ResponseCache | None,
         custom: CustomMetrics,
+        gpus: GpuSampler,
     ) -> None:
         self._settings = settings
         self._memory = memory
         self._cache = cache
         self._custom = custom
+        self._gpus = gpus
         self._options = MetricsOptions.parse(settings.metrics_config)
         self._summaries: WeakKeyDictionary[Model, Summaries] = WeakKeyDictionary()
         self._first_responses: WeakKeyDictionary[Model, Histogram] = WeakKeyDictionary()
@@ -110,6 +113,8 @@ class Collector:
         page.value("stubd_stub_memory_bytes", labels, instance.memory_bytes)
         if self._memory.gpu.pools and self._settings.allow_gpu_metrics:
             page.value("stubd_stub_gpu_pool_bytes", labels, instance.gpu_pool_bytes)
+        if instance.gpu_memory_bytes is not None:
+            page.value("stubd_stub_gpu_memory_bytes", labels, instance.gpu_memory_bytes)
         for cause, count in instance.restarts.items():
             page.value("stubd_stub_restarts_total", {**labels, "cause": cause}, count)
 
@@ -151,6 +156,7 @@ class Collector:
         page.value("nv_cache_insertion_duration", {}, cache.insertion_ns // 1000)
 
     def _add_gpus(self, page: Page) -> None:
+        self._gpus.add_to(page)
         for usage in self._memory.gpu.usage() if self._settings.allow_gpu_metrics else ():
             labels = {"gpu": str(usage.pop("gpu"))}
             for name, value in usage.items():

@@ -31,7 +31,9 @@ class Core:
         self.memory = TensorMemory(asyncio.get_running_loop(), settings.cuda_memory_pool_byte_size)
         self.gateway = gateway = LocalGateway(settings, self.memory.gpu, self._tracer)
         self.supervisor = supervisor = Supervisor(settings, self.memory, gateway)
-        self._metrics = Collector(settings, self.memory, self._cache, supervisor.custom_metrics)
+        self._metrics = Collector(
+            settings, self.memory, self._cache, supervisor.custom_metrics, supervisor.gpu_sampler
+        )
         make_repository = make_repository or _usual_repository
         # Models call each other through the gateway, so it is made first and connected last.
         self.repository = gateway.repository = make_repository(supervisor, self._add_layers)

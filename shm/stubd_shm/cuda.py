@@ -155,13 +155,12 @@ def zero(device: int, pointer: int, size: int) -> None:
             gpu.call("cuCtxSynchronize")
 
 
-def copy(device: int, target: int, *sources: tuple[int, int]) -> None:
-    """Copies (pointer, size) ranges of any GPU to `device`, end to end. Their work must be over."""
+def copy(device: int, *moves: tuple[int, int, int]) -> None:
+    """Copies each (target, source, size) to `device` from any GPU. Work on sources must be over."""
     with OnDevice(device) as gpu:
-        for source, size in sources:
+        for target, source, size in moves:
             if size:
                 gpu.call("cuMemcpy", target, source, size)
-                target += size
         gpu.call("cuCtxSynchronize")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,15 @@ def join_on(device: int, tensors: Sequence[Tensor], shape: tuple[int, ...]) -> D
         target = joined.pointer
         for source, run in groupby(memories, _gpu_of):
             parts = list(run)
+            *starts, end = accumulate((each.nbytes for each in parts), initial=target)
             if source is None:
                 cuda.upload(device, target, *map(_bytes_of, parts))
             else:
                 if source != device:
                     cuda.synchronize(source)
-                cuda.copy(device, target, *[(each.pointer, each.nbytes) for each in parts])
-            target += sum(each.nbytes for each in parts)
+                moves = zip(starts, parts, strict=True)
+                cuda.copy(device, *[(start, each.pointer, each.nbytes) for start, each in moves])
+            target = end
     except cuda.CudaError as error:
         raise TritonModelException(str(error)) from None
     joined.is_quiet = True
@@ -76,13 +78,16 @@ def cut_rows(
         return [tensor]
     whole = tensor._memory
     row_bytes = whole.nbytes // max(bounds[-1], 1)
-
-    def rows(start: int, end: int) -> Tensor:
-        pointer = whole.pointer + start * row_bytes
-        memory = DeviceMemory(whole.device, (end - start) * row_bytes, whole, pointer)
-        return DeviceTensor(name, datatype, (end - start, *row), memory)
-
-    return [rows(start, end) for start, end in pairwise(bounds)]
+    spans = list(pairwise(bounds))
+    try:
+        pieces = [whole.part(start * row_bytes, (end - start) * row_bytes) for start, end in spans]
+        pieces = context.connection("Splitting on a GPU").transfer.device.into_pool(pieces)
+    except cuda.CudaError as error:
+        raise TritonModelException(str(error)) from None
+    return [
+        DeviceTensor(name, datatype, (end - start, *row), piece)
+        for (start, end), piece in zip(spans, pieces, strict=True)
+    ]
 
 
 def _gpu_of(memory: Array | DeviceMemory) -> int | None:

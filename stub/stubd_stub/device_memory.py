@@ -51,3 +51,6 @@ class DeviceMemory:
     @property
     def pointer(self) -> int:
         return self.owner.pointer if isinstance(self.owner, DeviceBlock) else self._pointer
+
+    def part(self, start: int, size: int) -> DeviceMemory:
+        return DeviceMemory(self.device, size, self, self.pointer + start)

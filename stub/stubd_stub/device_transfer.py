@@ -18,6 +18,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from stubd_shm import cuda, messages
@@ -49,6 +50,25 @@ class DeviceTransfer(Mover[DeviceBlock]):
         memory = self.borrow(self._ask("allocate_on_device", device, size))
         cuda.zero(device, memory.pointer, size)
         return memory
+
+    def into_pool(self, pieces: list[DeviceMemory]) -> list[DeviceMemory]:
+        """Copies the pieces of one tensor into one block, from which each can be sent as it is.
+
+        Sending them one by one would ask the proxy for a block each time.
+        """
+        device, sizes = pieces[0].device, [each.nbytes for each in pieces]
+        is_aligned = not any(each.pointer % cuda.ALIGNMENT for each in pieces)
+        if is_aligned and self._find(pieces[0].pointer, sum(sizes)):
+            return pieces
+        *starts, total = accumulate((size + -size % cuda.ALIGNMENT for size in sizes), initial=0)
+        if (block := self._allocate(device, total)) is None:
+            return pieces
+        whole = DeviceMemory(device, total, block)
+        copies = [whole.part(start, size) for start, size in zip(starts, sizes, strict=True)]
+        pairs = zip(copies, pieces, strict=True)
+        cuda.synchronize(device)
+        cuda.copy(device, *[(copy.pointer, piece.pointer, piece.nbytes) for copy, piece in pairs])
+        return copies
 
     def has_pool(self, device: int) -> bool:
         """Whether the proxy can hold tensors on a GPU. The first call has it get ready to."""
@@ -129,17 +149,22 @@ class DeviceTransfer(Mover[DeviceBlock]):
             self._give_back(address, busy[0])
         return failure
 
-    def _send_copy(self, memory: DeviceMemory) -> bytearray | tuple[int, int, int, int]:
-        device, size, source = memory.device, memory.nbytes, memory.pointer
+    def _allocate(self, device: int, size: int) -> DeviceBlock | None:
+        """Returns None if the proxy has no pool, or the GPU itself is full."""
         if not self.has_pool(device):
-            return self._send_to_host(memory)
+            return None
         try:
             place = self._ask("allocate_on_device", device, size)
-        except TritonModelException:  # the GPU itself is full
+        except TritonModelException:
+            return None
+        return DeviceBlock(place, self._locate, self._give_back)
+
+    def _send_copy(self, memory: DeviceMemory) -> bytearray | tuple[int, int, int, int]:
+        device, size, source = memory.device, memory.nbytes, memory.pointer
+        if (block := self._allocate(device, size)) is None:
             return self._send_to_host(memory)
-        block = DeviceBlock(place, self._locate, self._give_back)
         cuda.synchronize(device)
-        cuda.copy(device, block.pointer, (source, size))
+        cuda.copy(device, (block.pointer, source, size))
         block.release = None  # the message ends the loan
         return block.address, size, 0, size
 

@@ -21,7 +21,10 @@ MODELS = {
                 return reply(OUT=values.mul_(2))
     """),
     "cases": gpu_cases("""
-        import torch
+        import gc, torch
+
+        def to_torch_only(request):
+            return seen(output(calling("torch_only", IN=ones()).exec()))
 
         def dtypes(request):
             found = []
@@ -33,7 +36,54 @@ MODELS = {
 
         def to_cupy(request):
             return seen(output(calling("add_one", IN=torch.ones(N, device="cuda")).exec()))
+
+        def dropped_in_capture(request):
+            cycle = [torch.from_dlpack(pb_utils.empty(N, np.float32, device=0))]
+            cycle.append(cycle)
+            values, graph = torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                del cycle
+                gc.collect()
+                values += 1
+            graph.replay()
+            return values.tolist()
+
+        def stacked_dtypes(request):
+            found = []
+            for dtype in torch.bool, torch.float16, torch.bfloat16, torch.int64:
+                parts = [torch.rand(count, 300_000).round().to(dtype) for count in (1, 5, 2)]
+                requests = [calling("nobody", IN=each) for each in parts]
+                batch = torch.from_dlpack(pb_utils.stack(requests, "IN", device=0))
+                found.append(batch.is_cuda and torch.equal(batch.cpu(), torch.cat(parts)))
+            return found
+
+        def graphed_networks(request):
+            layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.Flatten()]
+            network = torch.nn.Sequential(*layers, torch.nn.Linear(8 * 36, 5)).cuda().eval()
+            for function in network, torch.jit.script(network):
+                graphed = pb_utils.cuda_graphs(function, 8)
+                for count in 3, 1, 8, 5, 9:
+                    images = torch.rand(count, 3, 8, 8, device="cuda")
+                    with torch.cuda.stream(torch.cuda.Stream()):
+                        torch.cuda.synchronize()
+                        torch.testing.assert_close(
+                            graphed(images), network(images).detach(), atol=1e-2, rtol=1e-2
+                        )
     """),
+    "torch_only": model(
+        """
+        sys.modules["cupy"] = None
+        import torch
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                values = torch.from_dlpack(pb_utils.get_input_tensor_by_name(requests[0], "IN"))
+                assert values.is_cuda
+                output = pb_utils.Tensor.from_dlpack("OUT", values + 1)
+                return [pb_utils.InferenceResponse([output])]
+        """,
+        ADD_ONE["config.pbtxt"],
+    ),
     "placed": model(
         """
         class TritonPythonModel:
@@ -60,6 +110,23 @@ def test_torch_tensors_make_the_round_trip_behind_a_slow_kernel(server):
 
 def test_a_torch_tensor_reaches_a_cupy_model(server):
     assert run(server, "to_cupy") == ["gpu", 2]
+
+
+def test_a_model_with_torch_but_no_cupy_takes_and_gives_gpu_tensors(server):
+    assert run(server, "to_torch_only") == ["gpu", 2]
+
+
+def test_the_collector_may_drop_a_tensor_while_torch_captures(server):
+    assert run(server, "dropped_in_capture") == [1, 1]
+
+
+def test_stack_gives_torch_a_batch_of_any_datatype(server):
+    assert run(server, "stacked_dtypes") == [True] * 4
+
+
+def test_graphs_of_real_layers_give_the_eager_results_on_any_stream(server):
+    run(server, "graphed_networks")
+    assert "without CUDA graphs" not in server.log
 
 
 def test_an_instance_is_told_its_gpu(server):

@@ -80,7 +80,7 @@ class DeviceData:
     def fill_from(self, source: bytes | memoryview | DeviceData) -> None:
         with cuda_errors():
             if isinstance(source, DeviceData):
-                cuda.copy(self.device, self.pointer, (source.pointer, len(source)))
+                cuda.copy(self.device, (self.pointer, source.pointer, len(source)))
             else:
                 cuda.upload(self.device, self.pointer, memoryview(source))
 

@@ -79,7 +79,9 @@ class _Graphed:
             with self._lock, torch.cuda.device(tensors[0].device):
                 if form not in self._graphs and self._shapes_left > 0:
                     try:
-                        self._graphs[form] = self._capture_all(leaves, structure, tensors)
+                        # A tensor made in inference mode could be refilled only in that mode.
+                        with torch.inference_mode(False), torch.no_grad():
+                            self._graphs[form] = self._capture_all(leaves, structure, tensors)
                         self._shapes_left -= 1
                     except Exception as error:
                         # If this raises too, the fault is the request's, and the next may do.
@@ -131,11 +133,10 @@ class _Graphed:
             arguments, keywords = self._trees.tree_unflatten(flat, structure)
             return self._function(*arguments, **keywords)
 
-        with torch.inference_mode(False):  # or only calls in that mode could fill them
-            buffers = [
-                each.new_empty((sizes[-1], *each.shape[1:]) if sizes else each.shape)
-                for each in tensors
-            ]
+        buffers = [
+            each.new_empty((sizes[-1], *each.shape[1:]) if sizes else each.shape)
+            for each in tensors
+        ]
         # The graphs share their memory, so the largest goes first and the others fit into it.
         inputs = [[each[:size] for each in buffers] for size in reversed(sizes)] or [buffers]
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

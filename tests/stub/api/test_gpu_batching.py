@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.support.gpu import MIB, calls, gpu_cases, gpu_model, on_stand_in, run
+from tests.support.gpu import (
+    MIB,
+    calls,
+    gpu_cases,
+    gpu_model,
+    on_stand_in,
+    run,
+    wait_for_empty_pool,
+)
 from tests.support.models import model
 
 CASES = """
@@ -126,6 +134,12 @@ def test_an_output_for_clients_is_downloaded_once_for_the_batch(server):
 
 def test_outputs_for_other_models_stay_on_the_gpu(server):
     assert run(server, "split_for_models") == [["gpu", 1], ["gpu", 2, 3]]
+    wait_for_empty_pool(server)
+
+
+@on_stand_in
+def test_the_rows_of_a_batch_enter_the_pool_together_and_are_not_copied_again(server):
+    assert made_by(server, "split_for_models", "device_copy") == [4, 8]
 
 
 def test_a_model_without_cupy_takes_and_gives_gpu_tensors(server):

@@ -61,7 +61,7 @@ class TritonPythonModel(FrameworkModel):
             arguments = arguments_by_input(list(inputs), known, is_ordered=False)
         given = {
             arguments[name]: _argument(name, array, self._program.device_of(arguments[name]))
-            for name, array in inputs.items()
+            for name, array in sorted(inputs.items())  # one order, and so one CUDA graph
         }
         with self._mode(), torch.jit.optimized_execution(self._is_optimized):
             results = results_by_output(self._call(given), self._outputs)

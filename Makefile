@@ -41,6 +41,7 @@ bench: .venv/.bench
 
 bench-gpu: .venv/.test .venv/.$(GPU)
 	$(BIN)/python -m bench.gpu $(ARGS)
+	$(BIN)/python -m bench.gpu_models
 
 chaos: .venv/.base
 	$(BIN)/python -m chaos --kills $(KILLS) --seed $(SEED)

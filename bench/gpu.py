@@ -30,6 +30,11 @@ WAYS = {
 MODELS = [Model("gpu_sender"), Model("gpu_receiver"), Model("gpu_hop")]
 
 
+def on_gpu(command: list[str]) -> list[str]:
+    """The other benchmarks hide the GPUs from their servers."""
+    return ["env", f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0')}", *command]
+
+
 def stubd_hop(server: Server, way: str, size: int) -> int:
     inputs = [
         {"name": "SIZE", "datatype": "INT64", "shape": [1], "data": [size]},
@@ -41,9 +46,7 @@ def stubd_hop(server: Server, way: str, size: int) -> int:
 
 
 def time_stubd(ways: list[str], sizes: list[int], hops: int) -> dict[str, list[float]]:
-    # The other benchmarks hide the GPUs from their servers.
-    visible = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
-    with serve("stubd", MODELS, command=["env", visible, tools.stubd(), "serve"]) as server:
+    with serve("stubd", MODELS, command=on_gpu([tools.stubd(), "serve"])) as server:
         return {
             way: [median_us(partial(stubd_hop, server, way, size), hops) for size in sizes]
             for way in ways

@@ -12,7 +12,6 @@ NOT_RUN = {
     ("docs/architecture.md", "PROXY"): "a drawing",
     ("docs/cli.md", "(Pdb doubler_0_0)"): "output; stub/test_debug.py drives such a prompt",
     ("docs/deployment.md", "docker run"): "it needs a Docker engine",
-    ("docs/gpu.md", ".cuda()"): "torch needs a real GPU for it",
     ("docs/observability.md", "OTHER_MODEL"): "a drawing",
     ("docs/performance.md", "make bench"): "a benchmark of many minutes, on a quiet machine",
     ("docs/repository.md", "configs/big.pbtxt"): "a drawing",

@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 from tests.support.gpu import IS_REAL, calls, gpu_cases, on_stand_in, run, wait_for_empty_pool
+from tests.support.manual import block, runs
 from tests.support.models import signature
 
 ON_GPU = "instance_group { kind: KIND_GPU gpus: 0 }\n"
@@ -137,6 +138,10 @@ def server(serve_gpu_for_module):
         "cases": gpu_cases(CASES),
         "torch": {"1/model.py": NET, "config.pbtxt": torch},
         "onnx": {"1/model.onnx": NEGATE, "config.pbtxt": ON_GPU + THREE_ROWS + ROW},
+        **{
+            name: {"1/model.py": block("docs/gpu.md", words).text, "config.pbtxt": ON_GPU}
+            for name, words in [("doubles", ".cuda()"), ("busy", "cuda_graphs")]
+        },
         "chain": {"1/.keep": "", "config.pbtxt": CHAIN + ROW},
     }
     return serve_gpu_for_module(models)
@@ -170,6 +175,15 @@ def test_a_chain_of_backends_crosses_to_the_gpu_once_and_back_once(server):
     assert [each for each in made if each.endswith(("load", "copy"))] == expected
     assert made.count("replay") == 1
     assert calls(server, "download", server.pid) == []
+
+
+@runs("docs/gpu.md", doubles=".cuda()", busy="cuda_graphs")
+def test_the_models_of_the_manual_work(server, doubles, busy):
+    assert server.infer("doubles", IN=np.float32([1, 2]))["OUT"].tolist() == [2, 4]
+    rows = np.eye(4, dtype=np.float32)
+    together, alone = (server.infer("busy", IN=each)["OUT"] for each in (rows[:3], rows[2:3]))
+    np.testing.assert_allclose(together[2:], alone, atol=1e-2)
+    assert not np.allclose(together[0], together[2])
 
 
 def test_a_batch_of_any_size_up_to_the_most_is_replayed_with_the_eager_result(server):

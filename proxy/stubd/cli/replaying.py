@@ -24,20 +24,17 @@ from stubd.base.packages import package_folder
 from stubd.base.schemas import ModelConfig
 from stubd.base.settings import Settings
 from stubd.base.tasks import spawn
+from stubd.cli.on_demand import OnDemandRepository
 from stubd.config.as_json import config_from_json
 from stubd.config.backends import effective_config, find_code, read_effective_config
-from stubd.config.overrides import Override
 from stubd.crashes.describing import record_of
 from stubd.crashes.records import Record
 from stubd.crashes.saved_batches import PATH_SETTINGS, PLAIN_SETTINGS, Batch
 from stubd.crashes.stacks import add_source_lines
 from stubd.environments.choice import Environment, Environments
 from stubd.inference.envelope import Envelope
-from stubd.inference.model import Model
 from stubd.inference.request import Request, Response, Tensor
 from stubd.instances.stub_model import StubModel
-from stubd.repository.catalog import StillLoading
-from stubd.repository.repository import Repository
 from stubd.server.core import Core
 from stubd.stubs.crashes import Cause, Crash
 from stubd.stubs.supervisor import Supervisor
@@ -75,37 +72,6 @@ class Outcome:
     requests: list[ReplayedRequest]
     crash: Record | None = None
     interrupted: bool = False  # by Ctrl-C, or by leaving the debugger
-
-
-class _OnDemandRepository(Repository):
-    """Loads a model when the replayed model first calls it."""
-
-    def __init__(self, supervisor: Supervisor, add_layers: Callable[[Model], None]) -> None:
-        super().__init__(supervisor, add_layers)
-        self._attempts: dict[str, asyncio.Task[None]] = {}
-        self._failures: dict[str, str] = {}
-
-    def find(self, name: str, version: str = "", namespace: str = "") -> Model:
-        try:
-            return super().find(name, version, namespace)
-        except ServingError as error:
-            if name not in self._attempts:
-                self._attempts[name] = spawn(self._attempt(name))
-            if not self._attempts[name].done():
-                raise StillLoading(self._attempts[name]) from None
-            reason = self._failures.get(name, error.message)
-            raise ServingError(f"The replay could not load it: {reason}", error.code) from None
-
-    async def is_model_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
-        with suppress(ServingError):
-            await self.find_when_loaded(name, version)
-        return await super().is_model_ready(name, version)
-
-    async def _attempt(self, name: str) -> None:
-        try:
-            await self.load(name, Override())
-        except ServingError as error:
-            self._failures[name] = error.message
 
 
 class _ReplayEnvironments(Environments):
@@ -174,7 +140,7 @@ class Replay:
         with suppress(OSError):
             os.chdir(setup["directory"])  # the model may open files by relative paths
         self._outcome = Outcome(requests_of(batch))
-        self._core = Core(settings, _OnDemandRepository)
+        self._core = Core(settings, OnDemandRepository)
         supervisor = self._core.supervisor
         self._config = _config_of(batch, supervisor, debug=debug)
         self._code = find_code(self._config, version_folder, settings)

@@ -123,7 +123,7 @@ def test_a_bls_call_reaches_a_private_copy_of_its_callee(server):
 
 def test_a_bls_call_to_a_missing_model_says_why_it_failed(server):
     shown = stubd(server, "replay", crash(server, "absent", "calls")).stdout
-    assert re.search("callee said .*The replay could not load it: .*no such folder", shown)
+    assert re.search("callee said .*It could not be loaded: .*no such folder", shown)
 
 
 def test_ctrl_c_shows_where_a_replay_hangs(server):

@@ -10,9 +10,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from stubd_shm.plain import FUNCTIONS
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.model_config import ModelConfig
 from stubd_stub.pinning import SUFFIXES, is_there, spec_for
+from stubd_stub.plain.finding import find_functions
 
 
 def import_model_class(path: str, version_folder: str, model_folder: str) -> Any:
@@ -30,8 +32,15 @@ def import_model_class(path: str, version_folder: str, model_folder: str) -> Any
         module = _import(name, candidate)
         if hasattr(module, "TritonPythonModel"):
             return module.TritonPythonModel
+        if plain := find_functions(module):
+            from stubd_stub.plain.model import model_class  # only these models need pydantic
+
+            return model_class(*plain)
     shown = os.path.relpath(path, os.path.dirname(model_folder))
-    raise TritonModelException(f"{shown} defines no class named TritonPythonModel")
+    raise TritonModelException(
+        f"{shown} defines no class named TritonPythonModel, and no function or method of "
+        f"`class Model` named {', '.join(FUNCTIONS[:-1])} or {FUNCTIONS[-1]}"
+    )
 
 
 def _candidates(path: str, base: str) -> list[str]:

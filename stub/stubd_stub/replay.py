@@ -59,14 +59,15 @@ def _model_class(orders: dict[str, Any]) -> type:
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     del sys.modules[__name__]
     real = import_model_class(orders["code"], orders["version_folder"], orders["folder"])
+    own_hooks = getattr(real, "plain_hooks", {})  # what a plain model has in place of each
 
     def initialize(self: Any, args: dict[str, str]) -> None:
         if hasattr(real, "initialize"):
             if orders["stop_in"] == "initialize":
-                _stop_at_start_of(real.initialize)
+                _stop_at_start_of(own_hooks.get("initialize", real.initialize))
             real.initialize(self, orders["args"] or args)
         if orders["stop_in"] == "execute":
-            _stop_at_start_of(self.execute)
+            _stop_at_start_of(own_hooks.get("execute") or self.execute)
 
     members: dict[str, object] = {"initialize": initialize, "__module__": real.__module__}
     if orders["args"]:  # the config is complete already

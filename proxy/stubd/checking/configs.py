@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from stubd.config.defaults import is_ensemble
 from stubd.config.limits import Limits
 from stubd.config.parameters import misspelt_parameters
 from stubd.config.placement import place_instances
+from stubd_shm.plain import FUNCTIONS
 
+_COMPLETING = re.compile(rf"auto_complete_config|def ({'|'.join(FUNCTIONS)})\(".encode())
 # A fault at one of these may be gone once the model has completed its config.
 _COMPLETABLE = (
     "batch_size",
@@ -79,6 +82,6 @@ def _is_for_triton(config: ModelConfig, settings: Settings) -> bool:
 def _may_complete_itself(config: ModelConfig, code: Iterable[Path]) -> bool:
     try:
         is_python = config.backend == "python"
-        return not is_python or any(b"auto_complete_config" in file.read_bytes() for file in code)
+        return not is_python or any(_COMPLETING.search(file.read_bytes()) for file in code)
     except OSError:
         return True

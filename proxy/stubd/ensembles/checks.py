@@ -29,7 +29,7 @@ def fit_faults(ensemble: Signature, steps: Mapping[Step, Signature]) -> Faults:
     for step, model in steps.items():
         if model.is_open:
             continue
-        if 0 < model.max_rows < ensemble.max_rows:
+        if 0 < model.max_rows < ensemble.max_rows and not model.interface:  # that splits rows
             yield Fault(
                 step.field,
                 f"it allows maximum batch size {ensemble.max_rows}, but {step} allows only "
@@ -60,6 +60,8 @@ def _misfits(tensor: str, writer: _End, reader: _End) -> Faults:
     source, made, made_batched, writing_step = writer
     target, wanted, wanted_batched, reading_step = reader
     pairs = (made.shape, wanted.shape), (made.shape[made_batched:], wanted.shape[wanted_batched:])
+    if made.is_loose or wanted.is_loose:
+        return
     if made.datatype != wanted.datatype:
         yield Fault(
             reading_step or writing_step,

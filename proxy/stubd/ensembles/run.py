@@ -226,7 +226,7 @@ def _fitted(tensors: Sequence[Tensor], specs: dict[str, TensorSpec]) -> Sequence
 
 def _fitted_one(tensor: Tensor, spec: TensorSpec | None) -> Tensor:
     name, datatype, shape, data = tensor
-    if spec is not None and spec.reshape is None:
+    if spec is not None and spec.reshape is None and not spec.is_loose:
         if len(shape) + 1 == len(spec.shape) and spec.shape[0] == -1:
             shape = (1, *shape)
         elif len(shape) - 1 == len(spec.shape) and shape[:1] == (1,):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -11,13 +11,16 @@ from stubd.base.errors import ServingError
 from stubd.base.log import log
 from stubd.base.memo import Memo
 from stubd.base.schemas import Message, ModelConfig
+from stubd.inference.interface import Interface
 from stubd.inference.request import Request, Tensor
 from stubd_shm.datatypes import BY_NAME, BY_NUMBER
+from stubd_shm.plain import HIDDEN, MOST_ROWS
 from stubd_shm.strings import count_strings
 
 MAX_RANK = 32  # NumPy 1 has no more
 _MAX_ELEMENTS = (1 << 63) // 8 - 1  # NumPy refuses more, even in an empty array
 _MAX_UNDECLARED_INPUTS = _MAX_UNDECLARED_NAME = 256
+_MOST_FIELDS = 512  # of a form and a query string
 _USUAL_FORM_BYTES, _DESCRIPTION_BYTES = 1 << 10, 64
 _DESCRIPTION = itemgetter(0, 1, 2)
 
@@ -42,13 +45,15 @@ class TensorSpec:
     shape: Shape  # as clients see it: with the batch dimension, and -1 for any size
     reshape: Shape | None  # as the model sees it, if that differs
     optional: bool
+    is_loose: bool = False  # a plain model's, which may have any datatype and shape
 
     @classmethod
-    def of(cls, tensor: Message, batched: bool) -> TensorSpec:
+    def of(cls, tensor: Message, batched: bool, loose: Container[str] = ()) -> TensorSpec:
         batch = (-1,) if batched else ()
         reshape = (*batch, *tensor.reshape.shape) if tensor.HasField("reshape") else None
         datatype, shape = BY_NUMBER[tensor.data_type].name, (*batch, *tensor.dims)
-        return cls(tensor.name, datatype, shape, reshape, getattr(tensor, "optional", False))
+        optional = getattr(tensor, "optional", False)
+        return cls(tensor.name, datatype, shape, reshape, optional, tensor.name in loose)
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:
@@ -95,8 +100,11 @@ class Signature:
         self._model = config.name
         self.max_rows: int = config.max_batch_size
         batched = self.max_rows > 0
-        self.inputs = {tensor.name: TensorSpec.of(tensor, batched) for tensor in config.input}
-        self.outputs = {tensor.name: TensorSpec.of(tensor, batched) for tensor in config.output}
+        self.interface = plain = Interface.of(config)
+        loose = (plain.loose_inputs, plain.loose_outputs) if plain else ((), ())
+        self.inputs = {each.name: TensorSpec.of(each, batched, loose[0]) for each in config.input}
+        self.outputs = {each.name: TensorSpec.of(each, batched, loose[1]) for each in config.output}
+        self._hidden_outputs = [HIDDEN + name for name in plain.methods] if plain else []
         self.is_open = not self.inputs and not self.outputs  # takes and gives whatever comes
         self._required = [name for name, spec in self.inputs.items() if not spec.optional]
         self._contradicted: set[str] = set()
@@ -132,28 +140,34 @@ class Signature:
 
     def _make_plan(self, request: Request) -> _Plan:
         for name in request.envelope.outputs or ():
-            if name not in self.outputs and not self.is_open:
+            if name not in self.outputs and not self.is_open and name not in self._hidden_outputs:
                 raise ServingError(
                     f"unexpected inference output '{name}' for model '{self._model}'. "
                     f"Its outputs are {_names_text(list(self.outputs))}."
                 )
         inputs = [tensor[:3] for tensor in request.inputs]
-        self._check_names([name for name, _, _ in inputs])
+        self._check_names([name for name, _, _ in inputs], request.envelope.outputs or ())
         counts = {name: element_count(name, shape, self._model) for name, _, shape in inputs}
-        rows = self._count_rows(inputs)
+        rows = self._count_plain_rows(inputs) if self.interface else self._count_rows(inputs)
         shapes = [self._check_input(*each) for each in inputs]
         widths = {name: BY_NAME[datatype].size for name, datatype, _ in inputs}
         sizes = {name: counts[name] * width if width else -1 for name, width in widths.items()}
         reshaped = shapes != [shape for _, _, shape in inputs]
         batch_shape = frozenset((name, datatype, shape[1:]) for name, datatype, shape in inputs)
+        if self.interface:  # its functions take lists, so any requests can share a batch
+            batch_shape = frozenset()
         return rows, sizes, shapes if reshaped else None, batch_shape
 
-    def _check_names(self, names: list[str]) -> None:
+    def _check_names(self, names: list[str], outputs: Sequence[str]) -> None:
         given: set[str] = set()
         for name in names:
             if name in given:
                 raise ServingError(f"input '{name}' already exists in request for '{self._model}'")
             given.add(name)
+        if self.interface and any(name.startswith(HIDDEN) for name in (*names, *outputs)):
+            if len(names) > _MOST_FIELDS:
+                raise ServingError(f"a request may have at most {_MOST_FIELDS} fields")
+            return  # its stub checks them
         if self.is_open:
             if len(names) > _MAX_UNDECLARED_INPUTS or not all(
                 0 < len(name) <= _MAX_UNDECLARED_NAME for name in names
@@ -189,6 +203,14 @@ class Signature:
                 f"Got input(s) {_names_text(names[:100])}, but {advice}"
             )
 
+    def _count_plain_rows(self, inputs: Sequence[Description]) -> int:
+        """There may be more than `max_rows`, since the stub splits them."""
+        firsts = [shape[0] for name, _, shape in inputs if shape and name in self.inputs]
+        rows = max([1, *firsts]) if self.max_rows else 1
+        if rows > MOST_ROWS:
+            raise ServingError(f"a request for '{self._model}' may have at most {MOST_ROWS} rows")
+        return rows
+
     def _count_rows(self, inputs: Sequence[Description]) -> int:
         if not self.max_rows or not inputs:
             return 1
@@ -217,9 +239,8 @@ class Signature:
         """Checks one input, and returns the shape that the model will see."""
         if datatype not in BY_NAME:
             raise unknown_datatype(name, datatype, self._model)
-        if self.is_open:
+        if (spec := self.inputs.get(name)) is None or spec.is_loose:
             return shape
-        spec = self.inputs[name]
         if datatype != spec.datatype:
             raise ServingError(
                 f"inference input '{name}' data-type is '{datatype}', but model '{self._model}' "
@@ -262,7 +283,7 @@ class Signature:
 
     def _declared_shape(self, name: str, datatype: str, shape: Shape) -> Shape:
         spec = self.outputs.get(name)
-        if spec is None:
+        if spec is None or spec.is_loose:
             return shape
         expected = spec.shape if spec.reshape is None else spec.reshape
         if (

@@ -9,6 +9,7 @@ from stubd.base.errors import ServingError
 from stubd.protocols.status import shortened
 
 JSON = b"Content-Type: application/json\r\n"
+EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 _STATUS_LINES = {
     each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n".encode() for each in HTTPStatus
 }

@@ -56,9 +56,9 @@ def read(model: ModelInputs, body: Body) -> tuple[list[Tensor], Members]:
     """The inputs, and the other members. The member "parameters" may hold inputs too."""
     inputs: list[Tensor] = []
     others: Members = []
-    for name, value in _parse(body).members:
+    for name, value in parse_members(body):
         if name in model.inputs or (model.is_open and name not in ("id", "parameters")):
-            inputs.append(_tensor(model, name, value))
+            inputs.append(as_tensor(model, name, value))
         elif name == "id":
             others.append((name, value))
         elif name != "parameters":
@@ -66,7 +66,7 @@ def read(model: ModelInputs, body: Body) -> tuple[list[Tensor], Members]:
         elif type(value) is _Object:
             with in_parameters():
                 inputs += [
-                    _tensor(model, *each) for each in value.members if each[0] in model.inputs
+                    as_tensor(model, *each) for each in value.members if each[0] in model.inputs
                 ]
             rest = {key: _parameter(key, value[key]) for key in value if key not in model.inputs}
             others.append((name, rest))
@@ -90,7 +90,7 @@ def in_parameters() -> Iterator[None]:
         raise ServingError(f"Converting keyword: 'parameters': {error}") from None
 
 
-def _parse(body: Body) -> _Object:
+def parse_members(body: Body) -> Members:
     try:
         text = str(body, "utf-8-sig")
         document = _decode(text)
@@ -101,7 +101,7 @@ def _parse(body: Body) -> _Object:
         raise ServingError(f"failed to parse the request JSON buffer: {reason}") from None
     if type(document) is not _Object:
         raise ServingError("the request must be a JSON object")
-    return document
+    return document.members
 
 
 def _parameter(name: str, value: Any) -> Any:
@@ -117,7 +117,7 @@ def _parameter(name: str, value: Any) -> Any:
     return value
 
 
-def _tensor(model: ModelInputs, name: str, value: Any) -> Tensor:
+def as_tensor(model: ModelInputs, name: str, value: Any) -> Tensor:
     subject = f"input '{name}' for model '{model.name}'"
     values, nesting = value if type(value) is list else [value], ()
     if list in (types := set(map(type, values))):

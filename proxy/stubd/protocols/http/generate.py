@@ -12,7 +12,7 @@ from stubd.base.faults import as_serving_error
 from stubd.inference.envelope import Envelope
 from stubd.inference.request import Response, Tensor
 from stubd.protocols.converter import HEAVY_BYTES
-from stubd.protocols.http.answers import JSON, error_json
+from stubd.protocols.http.answers import EVENTS, JSON, error_json
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.flat_json import Members, ModelInputs, in_parameters, read, read_large
 from stubd.protocols.http.head import Body, Head
@@ -22,8 +22,6 @@ from stubd.protocols.http.large_json import Gaps, convert, in_steps, stream_in_s
 from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import LIGHT_COST, JobQueue, Steps
 from stubd.protocols.status import HTTP_STATUS
-
-_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 def generate(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -151,7 +149,7 @@ class _EventStream(_FlatRequest):
     def _send(self, event: bytes, error: ServingError | None, final: bool) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self.connection.begin_stream(HTTP_STATUS[error.code] if error else 200, _EVENTS)
+            self.connection.begin_stream(HTTP_STATUS[error.code] if error else 200, EVENTS)
         if error or event:
             self.connection.stream(b"data: %b\n\n" % (error_json(error) if error else event))
         if final:

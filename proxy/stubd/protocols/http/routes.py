@@ -24,6 +24,14 @@ from stubd.protocols.http.head import Body, Handler, Head, HttpError
 from stubd.protocols.http.infer import infer
 from stubd.protocols.http.infer_stream import infer_stream
 from stubd.protocols.http.large_json import converting, in_steps, read_object
+from stubd.protocols.http.openai.completions import chat_completions, completions
+from stubd.protocols.http.openai.embeddings import embeddings
+from stubd.protocols.http.openai.errors import openai_error
+from stubd.protocols.http.openai.models import list_models, one_model
+from stubd.protocols.http.openai.rerank import rerank
+from stubd.protocols.http.plain.docs_page import docs_page
+from stubd.protocols.http.plain.openapi import openapi
+from stubd.protocols.http.plain.predict import predict
 from stubd.protocols.slicing import Steps, awaited
 
 _PROMETHEUS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -33,14 +41,25 @@ _REPOSITORY_MODEL = rf"{_REPOSITORY}/models/(?P<name>.+)"
 _REGION = r"/region/(?P<name>[^/]+)"
 _REGIONS = rf"/v2/(?P<kind>system|cuda)sharedmemory(?:{_REGION})?"
 _CUDA_REGIONS = rf"/v2/cudasharedmemory(?:{_REGION})?"
+_NAMED_IN_BODY = r"(?P<name>)(?P<version>)"
+_OPENAI_PATHS = b"/v1/", b"/v2/rerank"
 
-# Methods, path, the API as --http-restricted-api names it, and what answers. That is a `Handler`
-# for inference, and otherwise a `control.Endpoint`.
+# Methods, path, the APIs as --http-restricted-api names them, and what answers. That is a `Handler`
+# for inference and for a page, and otherwise a `control.Endpoint`.
 _ROUTES: list[tuple[str, str, str, Callable[..., Any]]] = [
     ("POST", rf"{_MODEL}/infer", "inference", infer),
     ("POST", rf"{_MODEL}/infer_stream", "inference", infer_stream),
     ("POST", rf"{_MODEL}/generate", "inference", generate),
     ("POST", rf"{_MODEL}/generate_stream", "inference", generate_stream),
+    ("POST", rf"{_MODEL}/predict", "inference", predict),
+    ("POST", rf"/v1/chat/completions{_NAMED_IN_BODY}", "inference", chat_completions),
+    ("POST", rf"/v1/completions{_NAMED_IN_BODY}", "inference", completions),
+    ("POST", rf"/v1/embeddings{_NAMED_IN_BODY}", "inference", embeddings),
+    ("POST", rf"/v[12]/rerank{_NAMED_IN_BODY}", "inference", rerank),
+    ("GET", r"/v1/models", "model-repository", list_models),
+    ("GET", r"/v1/models/(?P<name>[^/]+)", "metadata", one_model),
+    ("GET", r"/openapi\.json", "model-repository metadata", openapi),
+    ("GET", r"/docs(?:/(?P<file>[^/]+))?", "page", docs_page),
     ("GET", r"/v2/health/live", "health", control.live),
     ("GET", r"/v2/health/ready", "health", control.ready),
     ("GET", rf"{_MODEL}/ready", "health", control.model_ready),
@@ -64,12 +83,18 @@ _ROUTES: list[tuple[str, str, str, Callable[..., Any]]] = [
 def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Handler:
     """`infers` is False for a client that connects to a server which is already stopping."""
     api = ""
+    if head.target.startswith(_OPENAI_PATHS):
+        head.error_body = openai_error
     try:
         if b"origin" in head.headers and (preflight := check_origin(frontend, head)):
             return preflight
         api, answer, head.arguments = _match(head.method, head.target.partition(b"?")[0])
-        check_key(frontend.settings.http_restricted_api.get(api), head.headers)
-        if api != "inference":
+        if restricted := frontend.settings.http_restricted_api:
+            for each in api.split():
+                check_key(restricted.get(each), head.headers)
+        if api == "page":
+            handler = answer
+        elif api != "inference":
             handler = decoding(_endpoint_handler(answer), head)
         elif infers:
             has_tensors = answer in (infer, infer_stream)
@@ -79,7 +104,7 @@ def find_api_route(frontend: Frontend, head: Head, *, infers: bool = True) -> Ha
     except ServingError as error:
         # The head is remembered, and the traceback would keep its connection and body with it.
         handler = _refusing(error.with_traceback(None))
-    if frontend.keys is None or api == "health":
+    if frontend.keys is None or api in ("health", "page"):
         return handler
     return needing_key(frontend.keys, handler, head)
 

@@ -1,0 +1,83 @@
+"""`POST /v1/embeddings`, which calls a model's `embed`."""
+
+from __future__ import annotations
+
+from binascii import b2a_base64
+from typing import Any
+
+import numpy as np
+import orjson
+
+from stubd.inference.envelope import asking_for
+from stubd.inference.request import Response, Tensor
+from stubd.inference.values import as_numbers, pack
+from stubd.protocols.http.answers import JSON
+from stubd.protocols.http.connection import HttpConnection
+from stubd.protocols.http.head import Body, Head
+from stubd.protocols.http.large_json import convert, in_steps
+from stubd.protocols.http.openai.call import OpenAiRequest, arguments_input, read_call
+from stubd.protocols.http.openai.errors import FieldError
+from stubd.protocols.slicing import Steps
+from stubd_shm.plain import TOKENS_PARAMETER
+
+_SHAPING = {"dimensions": ()}
+
+
+def embeddings(connection: HttpConnection, head: Head, body: Body) -> None:
+    in_steps(connection, _start(connection, head, body))
+
+
+def _start(connection: HttpConnection, head: Head, body: Body) -> Steps[None]:
+    call = yield from read_call(connection, body, "embed")
+    texts, encoding = call.take_texts("input"), call.take("encoding_format", str, "float")
+    if encoding not in ("float", "base64"):
+        raise FieldError("encoding_format", "'encoding_format' must be 'float' or 'base64'")
+    request = _Embedding(connection, head, call)
+    request.as_base64 = encoding == "base64"
+    # As tensors: the batcher then counts the texts, and no vector is written as JSON to be parsed.
+    name, options = next(iter(call.method.parameters)), call.options(_SHAPING)
+    inputs: list[Tensor] = [
+        (name, "BYTES", (len(texts), 1), pack("'input'", "BYTES", texts, {str}))
+    ]
+    request.inputs = [*inputs, arguments_input(options)] if options else inputs
+    request.envelope, request.has_counted_strings = asking_for(tuple(call.method.outputs)), True
+    request.send_on()
+
+
+class _Embedding(OpenAiRequest):
+    __slots__ = ("as_base64",)
+    as_base64: bool
+
+    def deliver(self, response: Response) -> None:
+        if response.error is not None:
+            return self.connection.reply_error(response.error)
+        return in_steps(self.connection, self._reply(response))
+
+    def _reply(self, response: Response) -> Steps[None]:
+        assert response.outputs
+        _, datatype, shape, data = response.outputs[0]
+        members: dict[str, Any] = {"model": self.model_name}
+        if (tokens := (response.parameters or {}).get(TOKENS_PARAMETER)) is not None:
+            members["usage"] = {"prompt_tokens": tokens, "total_tokens": tokens}
+        vectors = datatype, shape[0], memoryview(data), self.as_base64
+        cost = len(data) // 8 if self.as_base64 else len(data)
+        text = yield from convert(self.connection, cost, _answer, members, *vectors)
+        self.connection.reply(200, JSON, text)
+
+
+def _answer(
+    members: dict[str, Any], datatype: str, count: int, data: memoryview, as_base64: bool
+) -> memoryview:
+    if datatype != "FP32":
+        data = as_numbers(datatype, data).astype(np.float32).view(np.uint8).data
+    size, vectors = len(data) // count, list[Any]()
+    for index in range(count):
+        row = data[index * size : (index + 1) * size]
+        vector: Any = (
+            b2a_base64(row, newline=False).decode()
+            if as_base64
+            else np.frombuffer(row.tobytes(), np.float32)  # a copy, since orjson needs it aligned
+        )
+        vectors.append({"object": "embedding", "index": index, "embedding": vector})
+    answer = {"object": "list", "data": vectors, **members}
+    return memoryview(orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY))

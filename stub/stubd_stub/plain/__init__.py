@@ -1,0 +1,1 @@
+"""Plain models: functions with type hints, made into a TritonPythonModel. They need pydantic."""

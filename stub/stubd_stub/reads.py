@@ -23,6 +23,7 @@ from typing import Any
 from stubd_shm import messages
 
 _MOST_REMEMBERED = 50_000  # a model may open a new file for each request
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC  # not O_RDWR, which is np.memmap's default
 _NOT_DATA = "/proc/", "/sys/", "/dev/", "/run/", "/var/run/"  # the last two have rotating tokens
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _OURS = os.path.dirname(__file__) + "/", os.path.dirname(messages.__file__) + "/"
@@ -53,7 +54,7 @@ def report_reads(tell: Callable[[str, bytes], None]) -> None:
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        _note(arguments[0], is_write=arguments[2] & os.O_ACCMODE != os.O_RDONLY)
+        _note(arguments[0], is_write=bool(arguments[2] & _WRITING))
     elif event == "os.rename":
         _note(arguments[1], is_write=True)
 

@@ -6,8 +6,9 @@ covers all of the model's folder, and beyond it the files that stubs have read. 
 first read a file while it serves, and is then compared with the others at once.
 
 A model may also write to its own folder, and that must not restart it. A change is taken for the
-model's own if a file grew by whole lines, as a log does; if the place is written both by the load
-and by this start; or if it has changed at three checks in a row.
+model's own if a serving stub has opened the file to write; if a file that no stub reads grew by
+whole lines, as a log does; if the place is written both by the load and by this start; or if it has
+changed at three checks in a row.
 """
 
 from __future__ import annotations
@@ -99,7 +100,8 @@ class ModelFiles:
             for path, place in places.items()
             if self._streaks[place] >= _CHECKS_IN_A_ROW
             or (path in during and place in self._written_by_load)
-            or self._grew_by_lines(path, before, marks)
+            or self._absolute(path) in self._read.written
+            or (path not in differing and self._grew_by_lines(path, before, marks))
         ]
         replaced = sorted(places.keys() - written)
         if replaced:

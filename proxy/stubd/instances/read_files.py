@@ -12,7 +12,7 @@ class ReadFiles:
     def __init__(self, folder: str) -> None:
         self._folder = f"{folder}/"
         self._marks: dict[str, int] = {}  # by path, as the last stub to read the file found it
-        self._written: set[str] = set()  # by the model
+        self.written: set[str] = set()  # by the model
         self._made_by_start: set[str] = set()  # changed while the stub that read it was starting
         self._read_late: list[str] = []
         self._last_start_ns = file_time_ns()
@@ -25,7 +25,7 @@ class ReadFiles:
         differing = []
         for path, mark, changed_ns in reads.take():
             if mark == WRITTEN:
-                self._written.add(path)
+                self.written.add(path)
                 continue
             known, self._marks[path] = self._marks.get(path), mark
             if changed_ns >= reads.began_ns:
@@ -36,7 +36,7 @@ class ReadFiles:
             if differs:
                 differing.append(path)
         self._last_start_ns = file_time_ns()
-        return [path for path in differing if path not in self._written]
+        return [path for path in differing if path not in self.written]
 
     def add_late(self, reads: Reads) -> list[str]:
         """Adds what a serving stub has first read. Returns the files in which it differs."""
@@ -46,11 +46,11 @@ class ReadFiles:
             may_be_data = path.startswith(self._folder) or 0 < changed_ns < reads.began_ns
             if path in self._marks or (may_be_data and len(self._marks) < _MOST_FILES):
                 if mark == WRITTEN:
-                    self._written.add(path)
+                    self.written.add(path)
                 if path not in self._marks:
                     self._marks[path] = mark
                     self._read_late.append(path)
-                elif self._marks[path] != mark and path not in self._written:
+                elif self._marks[path] != mark and path not in self.written:
                     self._marks[path] = mark
                     differing.append(path)
         return differing

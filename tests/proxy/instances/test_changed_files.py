@@ -168,7 +168,7 @@ LAZY_PLACES = {
     "lazy_inside": ("Path(__file__).with_name('weight')", "models/lazy_inside/1/weight"),
     "lazy_outside": ("SCRATCH / 'data/lazy'", "scratch/data/lazy"),
 }
-# It keeps a count outside its folder, makes a file anew at each start, and reads requests' files.
+# It keeps a count and a state, makes a file anew at each start, and reads requests' files.
 BUSY_WITH_FILES = """
 class TritonPythonModel:
     def initialize(self, args):
@@ -179,6 +179,7 @@ class TritonPythonModel:
         mark("busy started", os.getpid())
 
     def execute(self, requests):
+        Path(__file__).with_name(".state").write_text(str(time.time()))
         return [answer(OUT=[os.getpid(), int((SCRATCH / "data/input").read_text())])]
 """
 
@@ -191,6 +192,8 @@ def readers(serve_for_module, tmp_path_factory):
     write_models(root / "scratch", {"data": data | {"site-packages/library.py": "N = 1"}})
     models = {name: model(MAPS + READS % code, config) for name, (code, _) in ELSEWHERE.items()}
     models |= {name: model(LAZY % code, config) for name, (code, _) in LAZY_PLACES.items()}
+    models["labels"] = model(READS % "len((FOLDER / 'labels').read_text().split())", config)
+    models["labels"]["labels"] = "cat\n"
     models["hidden"][".cache/weight"] = models["lazy_inside"]["1/weight"] = "1"
     write_models(root / "models", models | {"busy": model(BUSY_WITH_FILES, config)})
     env = {"TEST_SCRATCH": root / "scratch", "PYTHONPATH": root / "scratch/data/site-packages"}
@@ -217,6 +220,13 @@ def test_files_that_a_poll_does_not_see_are_never_mixed(readers, name):
     replace(readers.root / ELSEWHERE[name][1], "N = 22" if name == "package" else "22")
     crash_one(readers, name)
     assert values(readers, name) == {22}, readers.log
+
+
+def test_a_list_that_grows_like_a_log_is_never_mixed(readers):
+    with (readers.repository / "labels/labels").open("a") as labels:
+        labels.write("dog\n")
+    crash_one(readers, "labels")
+    assert values(readers, "labels") == {2}, readers.log
 
 
 @pytest.mark.parametrize("name", LAZY_PLACES)

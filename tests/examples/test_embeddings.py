@@ -1,3 +1,8 @@
+"""Both examples of embeddings: with PyTorch, and as an ensemble with ONNX Runtime."""
+
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,12 +13,26 @@ from tests.support.manual import ROOT, runs
 from tests.support.shell import Shell
 
 pytestmark = pytest.mark.timeout(SECONDS_TO_START + 120)
-TEXTS = ["The cat sleeps.", "", "Größe – 東京 🙂", "long " * 400, "Interest rates rose."]
+TEXTS = [
+    "The cat sleeps.",
+    "",
+    "Größe – 東京 🙂",
+    "long " * 400,
+    "Où est la gare ?",
+    "Interest rates rose.",
+]
 
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     return serve_for_module(EXAMPLES / "embeddings", seconds=SECONDS_TO_START)
+
+
+@pytest.fixture(scope="module")
+def onnx_server(serve_for_module, tmp_path_factory):
+    folder = shutil.copytree(EXAMPLES / "embeddings_onnx", tmp_path_factory.mktemp("onnx") / "copy")
+    subprocess.run([sys.executable, folder / "download.py"], check=True)
+    return serve_for_module(folder)
 
 
 @pytest.fixture(scope="module")
@@ -48,4 +67,16 @@ def test_the_client_ranks_by_meaning(server):
 def test_the_commands_of_the_readme_work(server, tmp_path, text):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     printed = Shell(tmp_path, server).run(text)
+    assert printed.splitlines()[-2].endswith("The cat sleeps.")
+
+
+def test_the_onnx_ensemble_gives_the_embeddings_of_the_library(onnx_server, expected):
+    np.testing.assert_allclose(embed(onnx_server, TEXTS), expected, atol=1e-4)
+
+
+@runs("examples/embeddings_onnx/README.md", text="stubd serve")
+def test_the_commands_of_the_onnx_readme_work(onnx_server, tmp_path, text):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    shell = Shell(tmp_path, onnx_server)
+    printed = shell.run(text, {"examples/embeddings_onnx": onnx_server.repository})
     assert printed.splitlines()[-2].endswith("The cat sleeps.")

@@ -108,19 +108,15 @@ def test_the_wheel_holds_the_packages_and_nothing_else(wheel):
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_the_wheel_alone_serves_the_sample_models(wheel, version, tmp_path):
+def test_the_wheel_alone_serves_and_passes_a_subset_of_the_tests(wheel, version, tmp_path):
     # No source builds, since the image has no compiler.
     venv = make_venv(tmp_path / "venv", find_python(version), "--only-binary=:all:", wheel)
     missing = run_program(tmp_path, IMPORT_ALL, venv / "bin" / "python").stdout.split()
     assert set(missing) <= FROM_EXTRAS
     check_that_it_serves(venv, tmp_path)
 
-
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
-def test_a_subset_of_the_tests_passes_on_the_wheel(wheel, version, tmp_path):
-    venv = make_venv(tmp_path / "venv", find_python(version), wheel, *SUBSET_NEEDS)
+    uv("pip", "install", "--python", venv, *SUBSET_NEEDS)
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so each server would have to
     options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}"]
     run(venv / "bin" / "pytest", *options, *SUBSET, folder=ROOT, env=env)
 
@@ -128,6 +124,7 @@ def test_a_subset_of_the_tests_passes_on_the_wheel(wheel, version, tmp_path):
 def test_pip_installs_from_a_git_url(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
-    venv = make_venv(tmp_path / "venv", sys.executable, "pip")
+    # pip only checks the dependencies, which uv installs in a tenth of the time.
+    venv = make_venv(tmp_path / "venv", sys.executable, "pip", "-r", ROOT / "pyproject.toml")
     run(venv / "bin" / "pip", "install", "--no-compile", f"git+{ROOT.as_uri()}", folder=tmp_path)
     check_that_it_serves(venv, tmp_path)

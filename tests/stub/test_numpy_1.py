@@ -1,6 +1,5 @@
 """A stub in an environment that has NumPy 1 and nothing else."""
 
-import subprocess
 import sys
 
 import grpc
@@ -11,6 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from stubd_shm.datatypes import BY_NUMPY
 from tests.support.inside import cases, run
 from tests.support.models import model, parameter
+from tests.support.pythons import make_venv
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1 ends at Python 3.12")
 
@@ -35,10 +35,7 @@ CODE = """
 
 @pytest.fixture(scope="session")
 def numpy_1(tmp_path_factory):
-    folder, uv = tmp_path_factory.mktemp("numpy-1"), [sys.executable, "-m", "uv", "--quiet"]
-    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", folder, "numpy<2"], check=True)
-    return folder
+    return make_venv(tmp_path_factory.mktemp("numpy-1"), sys.executable, "numpy<2")
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,10 @@ def flood(say):
 def in_worker(say):
     multiprocessing.get_context("fork").Process(target=flood, args=(say,), daemon=True).start()
 
+def call(name, code):
+    names = {{"model_name": name, "inputs": [], "requested_output_names": []}}
+    pb_utils.InferenceRequest(**names, parameters={{"code": code}}).exec()
+
 def crash():
     os.write(1, b"x\\n" * 20_000 + b"my last line\\n")
     os.abort()
@@ -174,11 +178,8 @@ def test_a_crash_record_has_the_last_lines_though_the_log_is_not_read(piped):
 
 def test_few_lines_of_a_flood_are_logged_between_two_requests_to_another_model(serve):
     server = serve({"loud": model(TALKS), "quiet": model(TALKS)})
-
-    def run(name, code):
-        server.post(f"/v2/models/{name}/infer", {"inputs": [], "parameters": {"code": code}})
-
-    run("loud", "os.write(1, b'x\\n' * 30_000)")
-    run("quiet", "print('in between')")
+    # The model makes the second request itself, since a client might come too late for the flood.
+    code = "os.write(1, b'x\\n' * 30_000); call('quiet', 'print(\"in between\")')"
+    assert server.post("/v2/models/loud/infer", {"inputs": [], "parameters": {"code": code}}).ok
     wait_until(lambda: server.log.count("] x\n") == 30_000, "the whole flood")
     assert server.log.index("in between") < server.log.rindex("] x\n")

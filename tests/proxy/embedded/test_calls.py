@@ -8,6 +8,7 @@ import pytest
 import stubd
 from tests.support.embedded import MIRROR, WAITER
 from tests.support.models import model, signature
+from tests.support.waiting import wait_until
 
 TELLER = """
     class TritonPythonModel:
@@ -117,9 +118,13 @@ def test_a_malformed_call_is_refused_and_harms_nothing(server, inputs, options, 
 
 
 def test_a_timeout_ends_the_call_and_cancels_the_request(server):
-    with pytest.raises(stubd.ServingError, match="timeout of 1 s") as caught:
-        server.infer("waiter", {"IN": "timed"}, timeout=1)
-    assert caught.value.code is stubd.Code.DEADLINE_EXCEEDED
+    def times_out_in_execute():
+        with pytest.raises(stubd.ServingError, match=r"timeout of 0\.2 s") as caught:
+            server.infer("waiter", {"IN": "timed"}, timeout=0.2)
+        assert caught.value.code is stubd.Code.DEADLINE_EXCEEDED
+        return server.scratch.marks("at-timed")
+
+    wait_until(times_out_in_execute, "a call that reaches the model before its timeout")
     server.scratch.wait_for("cancelled-timed")
 
 

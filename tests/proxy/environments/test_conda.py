@@ -31,12 +31,6 @@ class TritonPythonModel:
 CERTIFICATES = "__import__('ssl').get_default_verify_paths().openssl_cafile"
 
 
-def create(folder):
-    options = "--quiet", "--yes", "--channel=conda-forge", f"--prefix={folder}"
-    subprocess.run(["micromamba", "create", *options, *PACKAGES], check=True)
-    return folder
-
-
 def assert_runs_in(server, prefix):
     assert ask(server, "m", "[sys.prefix, sys.version_info.minor]") == [prefix, 12]
     assert ask(server, "m", "np.linalg.inv([[2.0]]).item()") == 0.5  # through its own LAPACK
@@ -48,7 +42,10 @@ def assert_runs_in(server, prefix):
 
 @pytest.fixture(scope="module")
 def conda(tmp_path_factory):
-    return create(tmp_path_factory.mktemp("conda") / "environment")
+    folder = tmp_path_factory.mktemp("conda") / "environment"
+    options = "--quiet", "--yes", "--channel=conda-forge", f"--prefix={folder}"
+    subprocess.run(["micromamba", "create", *options, *PACKAGES], check=True)
+    return folder
 
 
 def test_a_conda_environment_serves_in_its_place(serve, conda, cache_flag):
@@ -67,13 +64,15 @@ def test_the_server_itself_runs_on_condas_python(serve, conda, tmp_path, monkeyp
 
 
 @runs("docs/environments.md", config="env.tar.gz")
-def test_a_conda_pack_archive_serves_once_its_origin_is_gone(serve, tmp_path, cache_flag, config):
-    origin = create(tmp_path / "origin")
+def test_a_conda_pack_archive_serves_once_its_origin_is_gone(
+    serve, conda, tmp_path, cache_flag, config, request
+):
     write_models(tmp_path / "models", {"m": reporter() | {"config.pbtxt": config}})
     archive = tmp_path / "models/m/env.tar.gz"
-    options = "--quiet", "--compress-level=0", f"--prefix={origin}", f"--output={archive}"
+    options = "--quiet", "--compress-level=0", f"--prefix={conda}", f"--output={archive}"
     subprocess.run([tool("conda-pack"), *options], check=True)
-    shutil.rmtree(origin)
+    away = conda.rename(conda.with_name("away"))
+    request.addfinalizer(lambda: away.rename(conda))
     server = serve(tmp_path / "models", cache_flag, seconds=300)
     [unpacked] = tmp_path.glob("cache/archive-*/bin")
     assert_runs_in(server, str(unpacked.parent))

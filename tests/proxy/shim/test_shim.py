@@ -275,9 +275,11 @@ def test_a_shim_uses_tls_and_shows_its_certificate(serve, make_triton, tmp_path)
         shim(stubd.repository, tmp_path / "shims", stubd.address("http"), "--model", name, *flags)
     triton = make_triton(tmp_path / "shims").start()
     assert echoes(triton, SMALL, "trusting", repeat=100_000) and echoes(triton, LARGE, "trusting")
-    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-        options = with_parameters(watch="it") | {"client_timeout": 2}
-        triton.infer("trusting", options=options, IN=SMALL)
+    running = triton.client("grpc").async_infer(
+        "trusting", tensors("grpc", IN=SMALL), lambda **_: None, parameters={"watch": "it"}
+    )
+    stubd.wait_at_gate("it")
+    running.cancel()
     wait_until(lambda: stubd.marks("cancelled-it"), "the model to see the cancellation")
     with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*CERTIFICATE_VERIFY_FAILED"):
         echoes(triton, name="doubting")

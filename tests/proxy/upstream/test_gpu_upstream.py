@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc
-from tritonclient.utils import InferenceServerException
 
 from bench.servers import free_ports
 from tests.support.gpu import (
@@ -25,7 +24,8 @@ from tests.support.gpu import (
     wait_for_empty_pool,
 )
 from tests.support.models import signature
-from tests.support.sidecar import pipeline, sharing_upstream, upstream, with_parameters
+from tests.support.server import tensors
+from tests.support.sidecar import pipeline, sharing_upstream, upstream
 from tests.support.waiting import wait_until
 
 N = MIB // 4
@@ -81,14 +81,20 @@ LOCAL = {
 }
 
 
+@pytest.fixture(scope="module")
+def shared_remote(serve_for_module):
+    return serve_for_module(REMOTE, "--allow-client-shm=true", env=ENV)
+
+
 @pytest.fixture
-def start(serve, tmp_path):
+def start(serve, shared_remote):
     """Starts servers that have the same GPU. The stand-in keeps that in TEST_SCRATCH."""
-    servers = []
+    servers, scratch = [], shared_remote.scratch
+    (scratch / "inputs").unlink(missing_ok=True)
 
     def start(models, *flags):
-        servers.append(serve(models, *flags, env=ENV | {"TEST_SCRATCH": str(tmp_path)}))
-        servers[-1].scratch = tmp_path
+        servers.append(serve(models, *flags, env=ENV | {"TEST_SCRATCH": str(scratch)}))
+        servers[-1].scratch = scratch
         return servers[-1]
 
     yield start
@@ -98,9 +104,9 @@ def start(serve, tmp_path):
 
 
 @pytest.fixture
-def remote(start):
-    (port,) = free_ports(1)
-    return start(REMOTE, "--allow-client-shm=true", f"--grpc-port={port}")
+def remote(shared_remote):
+    assert shared_remote.post("/v2/cudasharedmemory/unregister").ok
+    return shared_remote
 
 
 @pytest.fixture
@@ -200,13 +206,16 @@ def test_regions_take_no_more_than_the_pool_s_limit(start, remote):
     warm(stubd, remote)
 
 
-def test_regions_are_registered_again_after_the_upstream_restarts(start, stubd, remote):
+def test_regions_are_registered_again_after_the_upstream_restarts(start):
+    (port,) = free_ports(1)
+    flags = "--allow-client-shm=true", f"--grpc-port={port}"
+    remote = start(REMOTE, *flags)
+    stubd = start(LOCAL, *sharing_upstream(remote))
     old = warm(stubd, remote)
     remote.process.kill()
     remote.process.wait()
     wait_until(lambda: not stubd.is_ready("fixed"), "stubd to notice")
-    port = remote.address("grpc").split(":")[1]
-    remote = start(REMOTE, "--allow-client-shm=true", f"--grpc-port={port}")
+    remote = start(REMOTE, *flags)
     wait_until(lambda: stubd.is_ready("fixed"), "the model to come back")
     assert not warm(stubd, remote) & old and DETOUR not in stubd.log
     wait_until(lambda: IS_REAL or freed(stubd) >= len(old), "the old regions to be freed")
@@ -227,9 +236,10 @@ def test_a_region_that_somebody_unregisters_costs_no_request(stubd, remote):
 
 def test_the_regions_of_a_cancelled_request_are_not_lent_again(stubd, remote):
     before = warm(stubd, remote)
-    options = with_parameters(gate="late") | {"client_timeout": 3}
-    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-        stubd.infer("through", options=options, IN=np.zeros(N, np.float32))
+    inputs, client = tensors("grpc", IN=np.zeros(N, np.float32)), stubd.client("grpc")
+    running = client.async_infer("through", inputs, lambda **_: None, parameters={"gate": "late"})
+    remote.wait_at_gate("late")
+    running.cancel()
     wait_until(lambda: before - regions(remote), "its region to be unregistered")
     remote.open_gate("late")
     warm(stubd, remote)

@@ -148,9 +148,13 @@ def test_classification_has_triton_s_labels(stubd):
 
 
 def test_a_deadline_cancels_the_request_in_triton(stubd, triton):
-    options = with_parameters(watch="deadline") | {"client_timeout": 2}
-    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-        stubd.infer("obedient", options=options, IN=SMALL)
+    def times_out_in_execute():
+        options = with_parameters(watch="deadline") | {"client_timeout": 0.3}
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            stubd.infer("obedient", options=options, IN=SMALL)
+        return triton.marks("at-deadline")
+
+    wait_until(times_out_in_execute, "a request that reaches the model before its deadline")
     wait_until(lambda: triton.marks("cancelled-deadline"), "the model to see it")
 
 

@@ -1,7 +1,8 @@
 """Kill the stubs of a server under mixed load, and check that it keeps its promises.
 
 After a first round of kills alone, each round adds one trouble: the models' files are edited, the
-proxy's limits are lowered, or readers stall.
+proxy's limits are lowered, or readers stall. Then a quarter as many kills hit a second server,
+which loads its models on demand.
 
 The seed fixes the payloads and the pauses between kills; the kernel's scheduling still varies.
 Exits with 1 on any breach, and then keeps the server's log.
@@ -15,6 +16,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 
+from chaos import on_demand
 from chaos.checks import Row
 from chaos.edits import Edits
 from chaos.killer import Killer
@@ -30,15 +32,27 @@ _SECONDS_PER_KILL = 2  # a bound: it is about a tenth of this
 _SECONDS_TO_SPARE = 90
 _SECONDS_TO_REPLACE = 0.5
 _TROUBLES = ["edits", "limits", "stalls"]
+_UNLOADS = "unloads"  # a trouble that needs a server of its own
 
 Trouble = Edits | Shortages | Stalls
 
 
 def main() -> int:
     arguments = _parse_arguments()
-    names = arguments.trouble or _TROUBLES
-    trial = partial(_run, kills=arguments.kills, seed=arguments.seed, trouble_names=names)
-    return judge(trial, arguments.model.read_text(), arguments.seed)
+    kills, seed, source = arguments.kills, arguments.seed, arguments.model.read_text()
+    names = arguments.trouble or [*_TROUBLES, _UNLOADS]
+    if troubles := [name for name in names if name != _UNLOADS]:
+        if judge(partial(_run, kills=kills, seed=seed, trouble_names=troubles), source, seed):
+            return 1
+        kills //= 4
+    if _UNLOADS not in names:
+        return 0
+    trial = partial(on_demand.run, kills=kills, seed=seed, deadline=_deadline_for(kills))
+    return judge(trial, source, seed, on_demand.FLAGS)
+
+
+def _deadline_for(kills: int) -> float:
+    return time.monotonic() + _SECONDS_TO_SPARE + kills * _SECONDS_PER_KILL
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -49,7 +63,10 @@ def _parse_arguments() -> argparse.Namespace:
         "--model", type=Path, default=MODEL_SOURCE, help="an altered copy of chaos/model.py"
     )
     parser.add_argument(
-        "--trouble", action="append", choices=_TROUBLES, help="may be repeated (default: all)"
+        "--trouble",
+        action="append",
+        choices=[*_TROUBLES, _UNLOADS],
+        help="may be repeated (default: all)",
     )
     arguments = parser.parse_args()
     if min(arguments.kills, arguments.seed) < 0:
@@ -61,7 +78,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def _run(server: Server, kills: int, seed: int, trouble_names: list[str]) -> Findings:
     rounds, killer = Rounds(server, seed), Killer(server, seed)
-    deadline = time.monotonic() + _SECONDS_TO_SPARE + kills * _SECONDS_PER_KILL
+    deadline = _deadline_for(kills)
     offered: list[Trouble] = [
         Edits(server, seed),
         Shortages(server, rounds, seed),
@@ -82,7 +99,10 @@ def _run(server: Server, kills: int, seed: int, trouble_names: list[str]) -> Fin
         print(f"{killer.kills} kills, {rounds.tally.answered} answers", file=sys.stderr)
     done = Row("stubs killed", str(killer.kills), f"{kills} due", killer.kills < kills)
     rows = [row for trouble in dict.fromkeys(played) for row in trouble.rows()]
-    return [done, *rows, *rounds.finish(before, killer)], rounds.tally.examples
+    rows += rounds.finish(before, killer)
+    scalings = server.count_in_log(r"scaling '\w+' from")
+    scaled = Row("instance counts changed", str(scalings), "1 or more", not scalings)
+    return [done, scaled, *rows], rounds.tally.examples
 
 
 def _kill_amid(trouble: Trouble, killer: Killer, goal: int, deadline: float) -> None:

@@ -24,6 +24,7 @@ UNKILLED = "stubs that died without a kill"
 
 _KILLED = re.compile(r"model '(\w+)' failed: the stub .* killed by SIGKILL.*\(crash (\w+)\)")
 _STATE_LOST = re.compile(r"its state was lost: the stub .* killed by SIGKILL")
+_LOAD_KILLED = re.compile(r"failed to load.*(killed by SIGKILL|the parent stub .* has died)")
 _SHORTAGE = re.compile(
     r"out of memory|is short of|Too many open files|Cannot allocate memory|near its limit of"
     r"|maximum number of files"
@@ -55,6 +56,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.answered = self.failed = self.refused = 0
+        self.loads_may_be_killed = False  # and then fail the requests that wait for them
         self.instants = 0  # kills between a stub's taking a batch and the model's first line
         self.breaches: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
@@ -81,6 +83,8 @@ class Tally:
                     self._note(UNRECORDED, outcome)
             elif killed := _KILLED.search(outcome.error):
                 victims[killed[1], killed[2]].append(outcome)
+            elif self.loads_may_be_killed and _LOAD_KILLED.search(outcome.error):
+                continue
             elif not (outcome.has_history and _STATE_LOST.search(outcome.error)):
                 self._note(UNEXPLAINED, outcome)
         for (model, _), lost in victims.items():

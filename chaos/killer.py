@@ -1,4 +1,4 @@
-"""Sends SIGKILL to the server's stubs: running, idle, spare and still starting."""
+"""Sends SIGKILL to the server's stubs: running, idle, spare, parents and those still starting."""
 
 import random
 import time
@@ -16,7 +16,9 @@ _MOST_FUTILE_IN_A_ROW = 3
 
 
 class Killer:
-    def __init__(self, server: Server, seed: int) -> None:
+    def __init__(self, server: Server, seed: int, spared: str = "") -> None:
+        """`spared` is a model whose stubs are left alone."""
+        self._spared = spared
         self._server = server
         self._random = random.Random(seed)
         self._futile: Counter[str] = Counter()  # by instance
@@ -38,15 +40,29 @@ class Killer:
             (name, stub, has_worked)
             for name, stub in stubs
             if stub not in self._victims
+            and name.partition("_")[0] != self._spared
             and (
                 (has_worked := self._server.ledger.has_worked(stub.pid))
                 or (is_blind and self._futile[name] < _MOST_FUTILE_IN_A_ROW)
             )
         ]
-        if targets:
-            name, stub, has_worked = self._random.choice(targets)
-            stub.kill()
-            self._victims.add(stub)
-            self.killed_pids.add(stub.pid)
-            self._futile[name] = 0 if has_worked else self._futile[name] + 1
-            self.kills += 1
+        if not targets:
+            return
+        name, stub, has_worked = self._random.choice(targets)
+        if name.endswith("_parent"):
+            # A parent is replaced only when an instance needs it, so one of those dies with it.
+            model = name.removesuffix("parent")
+            forks = [each for each in targets if each[0].startswith(model) and each[0] != name]
+            if not any(has_worked for _, _, has_worked in forks):
+                return
+            youngest = max(forks, key=lambda each: each[1].create_time())  # others may be retiring
+            self._kill(stub)
+            name, stub, has_worked = youngest
+        self._kill(stub)
+        self._futile[name] = 0 if has_worked else self._futile[name] + 1
+        self.kills += 1
+
+    def _kill(self, stub: psutil.Process) -> None:
+        stub.kill()
+        self._victims.add(stub)
+        self.killed_pids.add(stub.pid)

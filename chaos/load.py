@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ LARGEST_BYTES = 4 * max(_MIXED)
 _STREAM_RESPONSES = 3
 _SEQUENCE_STEPS = 4
 PAUSE_SECONDS = 0.002  # leaves a core for the stubs that are starting
+_WAVE_SECONDS, _LULL_SECONDS = 4.5, 1.5  # the scaled model's load comes and goes
 _next_number = itertools.count(1).__next__
 
 
@@ -42,6 +44,9 @@ MIX = [
         ("spared", _SMALL),
         ("batched", _SMALL),
         ("batched", _SMALL),
+        ("shared", _MIXED),
+        ("scaled", _SMALL),
+        ("scaled", _SMALL),
         ("caller", _MIXED),
         ("ensemble", _MIXED),
         ("sequence", _SMALL),
@@ -75,7 +80,7 @@ def load(server: Server, seed: int, pause: float) -> Iterator[list[Outcome]]:
                 # A sequence that a shortage broke off holds its place until it is started again.
                 if not conversation[-1].error or "SIGKILL" in conversation[-1].error:
                     sequence = _next_number()
-                if stop.wait(pause):
+                if stop.wait(max(pause, _rest_of_lull()) if traffic.model == "scaled" else pause):
                     return
 
     with ThreadPoolExecutor(len(MIX)) as pool:
@@ -87,6 +92,10 @@ def load(server: Server, seed: int, pause: float) -> Iterator[list[Outcome]]:
             stop.set()
     for each in running:
         each.result()
+
+
+def _rest_of_lull() -> float:
+    return _LULL_SECONDS - time.monotonic() % _WAVE_SECONDS
 
 
 def stray_question(model: str, size: int) -> Question:

@@ -44,11 +44,14 @@ def given(request):
 class TritonPythonModel:
     def initialize(self, args):
         name = args["model_name"]
-        path = os.path.join(os.environ["CHAOS_LEDGER"], f"{name}.{os.getpid()}")
-        self.ledger = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.after_fork(args)
         self.answer = getattr(self, f"answer_{name}", self.answer_plain)
         self.is_stream = name == "stream"
         self.steps = {}  # by sequence
+
+    def after_fork(self, args):
+        path = os.path.join(os.environ["CHAOS_LEDGER"], f"{args['model_name']}.{os.getpid()}")
+        self.ledger = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def execute(self, requests):
         os.write(self.ledger, "".join(f"{each.request_id()}\n" for each in requests).encode())
@@ -59,6 +62,10 @@ class TritonPythonModel:
 
     def answer_plain(self, request):
         return plus(given(request), 1, copies_wanted(request))
+
+    def answer_scaled(self, request):
+        time.sleep(5 * WORK_SECONDS)  # so that a queue forms
+        return self.answer_plain(request)
 
     def answer_loud(self, request):
         for _ in range(LOUD_LINES):

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from chaos.checks import Row
@@ -11,11 +11,13 @@ from chaos.server import Server, ServerGone, serve
 Findings = tuple[list[Row], dict[str, str]]  # with the first example of each breach
 
 
-def judge(trial: Callable[[Server], Findings], model_source: str, seed: int) -> int:
+def judge(
+    trial: Callable[[Server], Findings], model_source: str, seed: int, flags: Sequence[str] = ()
+) -> int:
     """Gives the exit status. The server's files are kept if it is not 0."""
     folder = Path(tempfile.mkdtemp(prefix="stubd-chaos-"))
     try:
-        with serve(folder, model_source) as server:
+        with serve(folder, model_source, flags) as server:
             rows, examples = trial(server)
     except ServerGone as error:
         print(f"FAILED: {error}\nIts files are in {folder}")

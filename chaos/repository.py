@@ -15,9 +15,13 @@ _STEP = """
     input_map {{ key: "IN" value: "{}" }} output_map {{ key: "OUT" value: "{}" }}
   }}"""
 _STEPS = _STEP.format("plain", "IN", "middle") + _STEP.format("spared", "middle", "OUT")
+_PARAMETER = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}\n'
+_SCALING = {"MIN_INSTANCES": 0, "MAX_INSTANCES": 3, "SCALE_DOWN_SECONDS": 0.2}
 _CONFIGS = {
     "plain": "instance_group { count: 2 kind: KIND_CPU }",
-    "spared": 'parameters { key: "SPARE_INSTANCES" value { string_value: "1" } }',
+    "spared": _PARAMETER.format("SPARE_INSTANCES", 1),
+    "shared": _PARAMETER.format("SHARE_WEIGHTS", "true") + "instance_group { count: 2 }",
+    "scaled": "".join(_PARAMETER.format(*each) for each in _SCALING.items()),
     "batched": "dynamic_batching { max_queue_delay_microseconds: 500 }",
     "caller": "",
     "loud": "",

@@ -62,6 +62,10 @@ class Server:
                     found.append((words[1], child))
         return sorted(found, key=lambda each: each[0])
 
+    def count_in_log(self, pattern: str) -> int:
+        with self.log.open(errors="replace") as lines:
+            return sum(bool(re.search(pattern, line)) for line in lines)
+
     def usage(self) -> Usage:
         self.require_running()
         heap_sizes, descriptors = [], 0
@@ -94,10 +98,10 @@ class Server:
 
 
 @contextmanager
-def serve(folder: Path, model_source: str) -> Iterator[Server]:
+def serve(folder: Path, model_source: str, flags: Sequence[str] = ()) -> Iterator[Server]:
     """Keeps its models, log, ledger and crash records in `folder`."""
     write_repository(folder / "models", model_source)
-    with start(folder, "--load-model=*") as server:
+    with start(folder, *(flags or ["--load-model=*"])) as server:
         yield server
 
 

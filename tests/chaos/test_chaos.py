@@ -35,7 +35,7 @@ def test_a_short_run_keeps_every_promise(tmp_path):
     run = chaos(tmp_path, "--kills=16", "--seed=1")
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"stubs killed +16 ", run.stdout)
-    for trouble in "files edited", "limits lowered", "readers stalled":
+    for trouble in "files edited", "limits lowered", "readers stalled", "models unloaded":
         assert re.search(rf"{trouble} +[1-9]", run.stdout)
 
 
@@ -106,6 +106,15 @@ def test_a_shortage_excuses_only_a_clear_error_or_a_request_that_never_ran(outco
     executions = [("plain", "1")] * has_run
     assert breaches([outcome], executions, is_short=True) == found
     assert breaches([outcome], executions)
+
+
+def test_a_killed_load_excuses_its_requests_only_where_loads_may_be_killed():
+    outcome = Outcome("plain", "1", error="'plain' failed to load: the stub was killed by SIGKILL")
+    assert breaches([outcome], []) == [checks.UNEXPLAINED]
+    tally = Tally()
+    tally.loads_may_be_killed = True
+    tally.add([outcome, Outcome("plain", "2", error="model 'plain' was unloaded")], Counter())
+    assert tally.breaches == {checks.UNEXPLAINED: 1}
 
 
 def test_a_death_that_the_run_did_not_cause_is_a_breach():

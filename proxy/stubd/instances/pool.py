@@ -28,6 +28,7 @@ from stubd.instances.instance_diff import Plan, changes, traits
 from stubd.instances.launcher import import_model, initialize
 from stubd.instances.model_files import ModelFiles, Review, notice_of
 from stubd.instances.parents import Parents, lineage_of
+from stubd.instances.restart_policy import RestartPolicy
 from stubd.instances.retirement import Retirements
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.stubs.crashes import Crash
@@ -125,6 +126,7 @@ class InstancePool:
                 self._cancel_start(instance)
                 self._vacate(instance, State.COLD)
                 instance.worn_out = instance.failure = None
+                instance.policy = RestartPolicy()
             elif instance not in unwanted and instance.state is State.COLD:
                 instance.absence, instance.changed_ns = State.STARTING, time.monotonic_ns()
         self._model.share_cores(count)

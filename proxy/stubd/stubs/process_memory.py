@@ -63,7 +63,7 @@ class ProcessMemory:
 
     async def _walk(self) -> None:
         seconds = 0.0
-        with suppress(OSError, KeyError, RuntimeError):  # it has died, or no thread can be had
+        with suppress(OSError, KeyError, RuntimeError, MemoryError):  # a death, or a shortage
             self.inherited_bytes, seconds = await asyncio.to_thread(_inherited, self._process.pid)
         self._next_walk = time.monotonic() + _PAUSE_IN_WALKS * seconds
 

@@ -11,6 +11,7 @@ from bench.drivers.light_grpc import LightGrpc
 from bench.drivers.perf_analyzer import PerfAnalyzer
 from bench.drivers.wrk import Wrk
 from bench.figures import AtLeast, Better, Goal, Under
+from bench.footprint import ColdRequest, ManyModels, ScaleUp, SharedRecovery, SharedWeights
 from bench.http_client import HttpClient
 from bench.layouts import callees_in_triton, stubd_in_front, triton_in_front
 from bench.probes import AtRest, Load, Probe, Recovery, Start, idle_cpu, memory
@@ -179,6 +180,11 @@ CASES = (
     Case("idle, 20 instances", AtRest(TWENTY_INSTANCES, idle_cpu), (Under("idle_cpu", 0.01),)),
     Case("kill to answer, no spare", Recovery(), (Under("time", 0.3),), ("stubd",)),
     Case("kill to answer, one spare", Recovery(ONE_SPARE), (Under("time", 0.02),), ("stubd",)),
+    Case("shared weights, PSS of 4 instances of 1 GiB", SharedWeights(4), (Under("growth", 1.1),)),
+    Case("shared weights, kill to answer", SharedRecovery(), (Under("time", 0.2),), ("stubd",)),
+    Case("on demand, PSS of 30 torch models", ManyModels(30), (Under("memory", 1000 << 20),)),
+    Case("on demand, first request, less initialize", ColdRequest(), (Under("time", 0.2),)),
+    Case("scaling, from 1 instance to 4", ScaleUp(4), (Under("time", 5),), ("stubd",)),
 )
 
 

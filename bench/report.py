@@ -6,6 +6,7 @@ from typing import Any
 
 from bench.cases import Case
 from bench.figures import AtLeast, Better, Goal, Result, Sample, goals_met
+from bench.footprint import ColdRequest, ManyModels, ScaleUp, SharedWeights
 from bench.probes import AtRest, Recovery, Start
 
 
@@ -31,8 +32,10 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "share": ("share of the best possible", lambda share: f"{share:.0%}"),
     "time": ("time", duration),
     "memory": ("memory", lambda size: f"{digits(size / 2**20)} MiB"),
+    "growth": ("memory", lambda times: f"{times:.2f}× that of one"),
     "idle_cpu": ("CPU", lambda cores: f"{cores:.2%} of a core"),
 }
+ONE_FIGURE = Start, AtRest, Recovery, SharedWeights, ManyModels, ColdRequest, ScaleUp
 LOAD_COLUMNS = ("throughput", "p50", "p99", "cpu")
 
 
@@ -97,7 +100,7 @@ def markdown(cases: Sequence[Case], results: dict[str, Result], context: dict[st
     loads, others, notes = [], [], []
     for case in cases:
         result = results[case.name]
-        if not isinstance(case.probe, Start | AtRest | Recovery):
+        if not isinstance(case.probe, ONE_FIGURE):
             loads.append(_row(case, result, LOAD_COLUMNS))
         else:
             others.append(_row(case, result, [case.goals[0].metric]))

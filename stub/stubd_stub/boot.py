@@ -4,6 +4,7 @@ PADDING makes room for a stub's title. PACKAGES is a folder with the stub's own 
 environment that lacks them. It comes last on the path, so the model's own versions win.
 """
 
+import gc
 import os
 import sys
 
@@ -20,9 +21,12 @@ if __name__ == "__main__":
     watch_reads()
     with changes_applied():
         thread_budget.install()
+        gc.disable()  # these imports make no garbage, and take a seventh less time without it
         from stubd_stub.main import main
         from stubd_stub.template import fork_stubs, preload
 
+        gc.freeze()
+        gc.enable()
         warnings = preload(PRELOADED)
 
     if launch := fork_stubs(warnings):

@@ -112,8 +112,8 @@ class TritonPythonModel:
         )
         mark(f"started-{self.name}", os.getpid())
         run(os.environ.get("AT_START", "ok"))
-        if (path := SCRATCH / f"at-start-{self.name}").exists():
-            run(path.read_text())
+        if (path := SCRATCH / f"at-start-{self.name}").is_symlink():
+            run(os.readlink(path))
         mark(f"initialized-{self.name}", os.getpid())
 
     def execute(self, requests):
@@ -144,7 +144,7 @@ def faulty(config="", signature=SIGNATURE, **parameters):
 def at_start(server, name, script):
     """What each new stub of the model does in `initialize`, from now on."""
     draft = server.scratch / "draft"
-    draft.write_text(script)
+    draft.symlink_to(script)  # a file that it read would count as the model's data
     draft.rename(server.scratch / f"at-start-{name}")
 
 

@@ -232,7 +232,7 @@ def ipcOpenMemHandle(handle):
         raise CUDARuntimeError(400)
     if any(each.path == path for each in list(_allocations.values())):
         raise violation("opened its own handle, or one that it has open", 201)
-    lock = os.open(path, os.O_RDONLY)
+    lock = os.open(path, os.O_WRONLY)  # a file that a stub only reads counts as its model's data
     fcntl.flock(lock, fcntl.LOCK_SH)
     note("cuda-calls", "open", name)
     return _add(Allocation(device, np.memmap(path, np.uint8, "r+"), path, lock))

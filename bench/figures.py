@@ -5,6 +5,7 @@ from statistics import median
 
 # Metric name to value, in seconds, bytes, cores or requests a second.
 Sample = dict[str, float]
+OTHER_RIVALS = ("mosec", "litserve", "tensors")  # the last is stubd itself, through its tensor API
 
 
 @dataclass
@@ -15,7 +16,7 @@ class Result:
 
     @property
     def rival(self) -> str:
-        return "mosec" if "mosec" in self.rounds else "triton"
+        return next((name for name in OTHER_RIVALS if name in self.rounds), "triton")
 
     def values(self, server: str, metric: str) -> list[float]:
         return [sample[metric] for sample in self.rounds.get(server, []) if metric in sample]

@@ -18,6 +18,7 @@ PEERS = {
     (f"venv/{SITE}", "numpy"): "its NumPy",
     ("perf", "perf-analyzer"): "perf_analyzer",
     (f"mosec/{SITE}", "mosec"): "mosec",
+    (f"litserve/{SITE}", "litserve"): "LitServe",
     (f"torch/{SITE}", "torch"): "torch",
     (f"torch/{SITE}", "transformers"): "transformers",
 }

@@ -148,7 +148,8 @@ def embeddings(model: str, concurrency: int, *, binary: bool) -> Posting:
 
 _SIDES = {"width": 3.5, "height": 4.0}
 _SIDES_AS_TENSORS = [
-    {"name": name, "datatype": "FP64", "shape": [1], "data": [side]} for name, side in _SIDES.items()
+    {"name": name, "datatype": "FP64", "shape": [1], "data": [side]}
+    for name, side in _SIDES.items()
 ]
 SMALL_PREDICT = Posting(
     {

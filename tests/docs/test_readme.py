@@ -4,7 +4,9 @@ import sys
 from tests.support.manual import ROOT, runs
 
 
-@runs("README.md", make="make serve", curl="curl", model="class Triton", infer="infer double")
+@runs(
+    "README.md", make="make serve", curl="add_sub/infer", model="def predict", infer="area/predict"
+)
 def test_the_first_screen_leads_to_an_answer_and_a_model_of_ones_own(
     shell, make, curl, model, infer
 ):
@@ -15,10 +17,10 @@ def test_the_first_screen_leads_to_an_answer_and_a_model_of_ones_own(
     outputs = {each["name"]: each["data"] for each in json.loads(shell.run(curl))["outputs"]}
     assert outputs == {"OUTPUT0": [2, 3, 4, 5], "OUTPUT1": [0, 1, 2, 3]}
 
-    (shell.folder / "models/double").mkdir()
-    (shell.folder / "models/double/model.py").write_text(model)
-    shell.server.wait_for_log("loaded 'double'")
-    assert shell.run(infer) == "y INT64 [3] [2, 4, 6]\n"
+    (shell.folder / "models/area").mkdir()
+    (shell.folder / "models/area/model.py").write_text(model)
+    shell.server.wait_for_log("loaded 'area'")
+    assert shell.run(infer) == "6.0"
 
 
 @runs("README.md", text="/path/to/models")

@@ -56,7 +56,9 @@ def test_concurrent_chats_get_their_own_answers_and_counts(client):
 
     with ThreadPoolExecutor(2) as threads:
         italy, japan = threads.map(ask, ["Italy", "Japan"])
-    assert "Rome" in italy.choices[0].message.content and "Tokyo" in japan.choices[0].message.content
+    assert (
+        "Rome" in italy.choices[0].message.content and "Tokyo" in japan.choices[0].message.content
+    )
     assert (italy.choices[0].finish_reason, italy.usage.completion_tokens) == ("length", 7)
 
 

@@ -28,7 +28,9 @@ class Model:
     max_batch_size = 8
 
     def __init__(self, device):
-        self.network = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").to(device)
+        self.network = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").to(
+            device
+        )
 
     @torch.inference_mode()
     def predict_batch(self, image: list[Image.Image], top: int = 3) -> list[list[Guess]]:

@@ -73,7 +73,10 @@ class Batch:
             width = int(self.mask[kept].sum(1).max())
             self.mask = self.mask[kept, -width:]
             for layer in self.cache.layers:
-                layer.keys, layer.values = layer.keys[kept, :, -width:], layer.values[kept, :, -width:]
+                layer.keys, layer.values = (
+                    layer.keys[kept, :, -width:],
+                    layer.values[kept, :, -width:],
+                )
         self.rows = [self.rows[index] for index in kept]
 
     def step(self):
@@ -106,7 +109,9 @@ class Model:
             [each.model_dump() for each in messages], add_generation_prompt=True
         )["input_ids"]
         if (room := MOST_TOKENS - len(prompt)) < 1:
-            raise ValueError(f"messages has {len(prompt)} tokens, and must have under {MOST_TOKENS}")
+            raise ValueError(
+                f"messages has {len(prompt)} tokens, and must have under {MOST_TOKENS}"
+            )
         random, max_tokens = torch.Generator(), min(max_tokens, room)
         random.manual_seed(random.seed() if seed is None else seed)
         self.waiting.append(conversation := Conversation(prompt, max_tokens, temperature, random))

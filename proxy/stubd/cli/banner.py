@@ -18,6 +18,7 @@ from stubd.server.runtime import Runtime
 from stubd.status.servers import reachable
 
 _MOST_EXAMPLE_ELEMENTS = 32
+_EXAMPLE_VALUES = {"boolean": False, "integer": 1, "number": 1, "string": "hello"}
 
 
 def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None:
@@ -43,6 +44,7 @@ def print_banner(runtime: Runtime, settings: Settings, *, serving: bool) -> None
     for name, url in urls.items():
         screen.verbatim(f"{name:<8} {url}")
     if "http" in urls:
+        screen.verbatim(f"{'docs':<8} {reachable(urls['http'])}/docs")
         screen.line()
         screen.verbatim(_curl_line(urls["http"], list(runtime.repository.models()), settings))
     screen.line()
@@ -61,13 +63,28 @@ def _instance_cells(model: Model | None) -> tuple[str, str]:
 def _curl_line(url: str, models: list[Model], settings: Settings) -> str:
     url = reachable(url)
     words = ["curl", f"{url}/v2/health/live", "-i"]
-    if "inference" not in settings.http_restricted_api:
+    if "inference" not in settings.http_restricted_api and not settings.api_keys_file:
         for model in models:
-            if inputs := _example_inputs(model):
-                path = f"/v2/models/{quote(model.name, errors='surrogateescape')}/infer"
-                words = ["curl", url + path, "-d", orjson.dumps({"inputs": inputs}).decode()]
+            if example := _example_request(model):
+                path = f"/v2/models/{quote(model.name, errors='surrogateescape')}/{example[0]}"
+                words = ["curl", url + path, "-d", orjson.dumps(example[1]).decode()]
                 break
     return shlex.join(words)
+
+
+def _example_request(model: Model) -> tuple[str, dict[str, Any]] | None:
+    """The last word of the path, and the body."""
+    if (interface := model.signature.interface) is None:
+        return ("infer", {"inputs": inputs}) if (inputs := _example_inputs(model)) else None
+    arguments = {}
+    for name in interface.main.required:
+        schema = interface.main.parameters[name]
+        item = schema.get("items", schema)
+        if item.keys() - {"title", "type"} or str(item.get("type")) not in _EXAMPLE_VALUES:
+            return None  # it has bounds, or is a file or an object
+        value = _EXAMPLE_VALUES[item["type"]]
+        arguments[name] = value if item is schema else [value]
+    return "predict", arguments
 
 
 def _example_inputs(model: Model) -> list[dict[str, Any]] | None:

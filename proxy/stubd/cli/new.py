@@ -1,6 +1,7 @@
 """Write a working model, to edit into your own.
 
 example:
+  stubd new area --form=predict
   stubd new doubler
   stubd new talker --streaming --into my-models
 """
@@ -15,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from stubd.base.errors import ServingError, trying_to
+from stubd.cli.plain_forms import FORMS
 
 _NAME = re.compile(r"[^\W_][\w.-]*")
 
@@ -82,6 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("name", metavar="NAME", help="the model's name, and its folder's")
     add("--into", default="models", metavar="DIR", help="the repository (default: %(default)s)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--form", choices=FORMS, help="a plain function, instead of a TritonPythonModel")
     add("--streaming", action="store_true", help="a decoupled model, with many responses")
 
 
@@ -95,25 +99,31 @@ def run(arguments: argparse.Namespace) -> int:
     folder = repository / name
     if os.path.lexists(folder):
         raise ServingError(f"{folder} exists already. Pick another name.")
-    config, code, inputs = _CONFIG, _CODE, "INPUT=1,2,3"
-    if arguments.streaming:
-        config, code, inputs = _STREAMING_CONFIG, _STREAMING_CODE, "TEXT='hello there'"
+    if arguments.form:
+        code, request = FORMS[arguments.form]
+        files, command = {"model.py": code}, f"curl localhost:8000{request.replace('NAME', name)}"
+    elif arguments.streaming:
+        files = {"config.pbtxt": _STREAMING_CONFIG, "1/model.py": _STREAMING_CODE}
+        command = f"stubd infer {name} TEXT='hello there'"
+    else:
+        files = {"config.pbtxt": _CONFIG, "1/model.py": _CODE}
+        command = f"stubd infer {name} INPUT=1,2,3"
     with trying_to(f"write {folder}"):
-        _write(folder, config, code)
+        _write(folder, files)
     print(
-        f"Wrote {folder}/config.pbtxt and {folder}/1/model.py. Serve it:\n\n"
+        f"Wrote {' and '.join(str(folder / path) for path in files)}. Serve it:\n\n"
         f"  stubd serve {shlex.quote(str(repository))} --watch\n\n"
-        f"and ask it, in another terminal:\n\n  stubd infer {name} {inputs}"
+        f"and ask it, in another terminal:\n\n  {command}"
     )
     return 0
 
 
-def _write(folder: Path, config: str, code: str) -> None:
+def _write(folder: Path, files: dict[str, str]) -> None:
     """Writes the model in a hidden folder and renames it, so --watch never sees half of it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".new-", dir=folder.parent) as scratch:
         draft = Path(scratch, folder.name)
-        (draft / "1").mkdir(parents=True)
-        (draft / "config.pbtxt").write_text(config)
-        (draft / "1" / "model.py").write_text(code)
+        for path, text in files.items():
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).write_text(text)
         draft.rename(folder)

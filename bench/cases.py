@@ -14,6 +14,7 @@ from bench.figures import AtLeast, Better, Goal, Under
 from bench.footprint import ColdRequest, ManyModels, ScaleUp, SharedRecovery, SharedWeights
 from bench.http_client import HttpClient
 from bench.layouts import callees_in_triton, stubd_in_front, triton_in_front
+from bench.plain_models import SMALL_PREDICT, embeddings
 from bench.probes import AtRest, Load, Probe, Recovery, Start, idle_cpu, memory
 from bench.python_api import PythonApi
 from bench.real_models import IMAGE_PIPELINE, MINILM, RealModel
@@ -39,7 +40,8 @@ def faster(times: float, *others: Goal) -> tuple[Goal, ...]:
 BUSY = faster(3, Better("p99", 1))
 BULK = faster(1, Better("cpu", 2))
 WITH_DIRECT = (*SERVERS, "direct")
-CONTENDERS = (*WITH_DIRECT, "mosec", "floor")
+CONTENDERS = (*WITH_DIRECT, "mosec", "litserve", "tensors", "floor")
+WITH_TENSORS = ("stubd", "tensors")
 
 HTTP = PerfAnalyzer("http")
 GRPC = PerfAnalyzer("grpc")
@@ -159,6 +161,29 @@ CASES = (
     ),
     Case("overload, twice the capacity, timely answers", Overload(2), (AtLeast("share", 0.8),)),
     Case("image pipeline, one JPEG, gRPC", RealModel(IMAGE_PIPELINE), faster(1), WITH_DIRECT),
+    Case("plain predict, against mosec", SMALL_PREDICT, faster(2), ("stubd", "mosec")),
+    Case("plain predict, against LitServe", SMALL_PREDICT, faster(5), ("stubd", "litserve")),
+    Case(
+        "plain predict, against a classic model's JSON", SMALL_PREDICT, faster(0.67), WITH_TENSORS
+    ),
+    Case(
+        "/v1/embeddings, MiniLM, against binary tensors",
+        embeddings("minilm", 8, binary=True),
+        faster(1),
+        WITH_TENSORS,
+    ),
+    Case(
+        "/v1/embeddings, no work, against JSON tensors",
+        embeddings("vectors", 16, binary=False),
+        faster(1),
+        WITH_TENSORS,
+    ),
+    Case(
+        "/v1/embeddings, no work, against binary tensors",
+        embeddings("vectors", 16, binary=True),
+        faster(1),
+        WITH_TENSORS,
+    ),
     Case("Python API, small", PythonApi(SMALL), (), ("stubd",)),
     Case("Python API, 16 MB", PythonApi(LARGE), (), ("stubd",)),
     # In these, stubd's figure is that of the two servers together, and Triton's is its own alone.

@@ -21,6 +21,8 @@ from stubd.protocols.slicing import Steps
 from stubd_shm.plain import TOKENS_PARAMETER
 
 _SHAPING = {"dimensions": ()}
+_AS_LIST = b'{"object":"embedding","index":%d,"embedding":%b}'
+_AS_TEXT = b'{"object":"embedding","index":%d,"embedding":"%b"}'
 
 
 def embeddings(connection: HttpConnection, head: Head, body: Body) -> None:
@@ -70,14 +72,16 @@ def _answer(
 ) -> memoryview:
     if datatype != "FP32":
         data = as_numbers(datatype, data).astype(np.float32).view(np.uint8).data
-    size, vectors = len(data) // count, list[Any]()
+    size, items = len(data) // count, []
     for index in range(count):
         row = data[index * size : (index + 1) * size]
-        vector: Any = (
-            b2a_base64(row, newline=False).decode()
-            if as_base64
-            else np.frombuffer(row.tobytes(), np.float32)  # a copy, since orjson needs it aligned
-        )
-        vectors.append({"object": "embedding", "index": index, "embedding": vector})
-    answer = {"object": "list", "data": vectors, **members}
-    return memoryview(orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY))
+        if as_base64:  # orjson would search it for characters to escape
+            items.append(_AS_TEXT % (index, b2a_base64(row, newline=False)))
+        else:
+            vector = np.frombuffer(row.tobytes(), np.float32)  # a copy, as orjson needs it aligned
+            items.append(
+                _AS_LIST % (index, orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+            )
+    return memoryview(
+        b'{"object":"list","data":[%b],%b' % (b",".join(items), orjson.dumps(members)[1:])
+    )

@@ -209,6 +209,10 @@ def _checked_piece(piece: object) -> dict[str, Any]:
             raise ValueError(f"the key {key!r} is not one of {list(_PIECE_FIELDS)}")
         if not isinstance(value, _PIECE_FIELDS[key] | None):
             raise ValueError(f"'{key}' must be of type {_PIECE_FIELDS[key].__name__}")
+    if not all(isinstance(call, dict) for call in piece.get("tool_calls") or ()):
+        raise ValueError("each of 'tool_calls' must be a dict")
+    if not all(isinstance(each, list | None) for each in (piece.get("logprobs") or {}).values()):
+        raise ValueError("each value in 'logprobs' must be a list")
     for key in ("prompt_tokens", "completion_tokens") if piece.get("usage") is not None else ():
         if not hasattr(piece["usage"].get(key), "__index__"):
             raise ValueError(f"'usage' must have the integer '{key}'")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import json
 from collections import abc
 from contextlib import suppress
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import numpy as np
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from typing_extensions import NotRequired
 
@@ -42,6 +43,7 @@ _FORMS = {
     "chat": "take a list of messages first",
     "complete": "take a prompt first",
 }
+_SIMPLE = bool, int, float, str
 _MOST_FAULTS_SHOWN = 5
 
 
@@ -112,9 +114,12 @@ class Method:
             if each.kind in (each.POSITIONAL_ONLY, each.VAR_POSITIONAL):
                 raise self._fault(f"must take '{each.name}' by name")
             hint = hints.get(each.name, leading.get(each.name, Any))
-            if self.attribute == "predict_batch" and (each.name not in hints or _is_list(hint)):
+            is_list = _is_list(hint) if each.name in hints else each.default is each.empty
+            if self.attribute == "predict_batch" and is_list:
                 self.listed.append(each.name)
                 hint = _item_of(hint)
+                if isinstance(each.default, _SIMPLE):  # it is meant for each item
+                    each = each.replace(default=Field(each.default))
             fields[each.name] = self._field(each, checkable(hint))
         self.takes_others = takes_others = len(named) < len(parameters)
         adapter = TypeAdapter(typed_dict("Arguments", fields, takes_others=takes_others))
@@ -124,9 +129,10 @@ class Method:
         if list(properties) != list(fields):
             raise self._fault("cannot give a parameter an alias")
         for each in named:
-            if isinstance(each.default, bool | int | float | str):
+            if isinstance(each.default, _SIMPLE):
                 properties[each.name]["default"] = each.default
         self.inputs = {name: layout_of(each, self.schema) for name, each in properties.items()}
+        self.takes_files = '"contentEncoding"' in json.dumps(self.schema)  # however deep
         self.required = set(self.schema.get("required", ()))
         lacks_some = len(leading) < len(_LEADING.get(self.name, ()))
         if self.name in ("embed", "rerank") and not lacks_some:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterable, Coroutine
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ClassVar
 
 from stubd_shm.plain import HIDDEN, INTERFACE_PARAMETER
+from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.request import InferenceRequest
 from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -21,6 +22,7 @@ from stubd_stub.plain.method import Method
 Responses = list[InferenceResponse | None] | None
 
 _MOST_IMAGE_PIXELS = 64_000_000  # Pillow holds each in four bytes
+_OVERLAPPING_IMAGES = 4  # of the largest size
 
 
 class PlainModel:
@@ -29,15 +31,22 @@ class PlainModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         config, owner = json.loads(args["model_config"]), self.owner
+        if not config["output"]:
+            raise TritonModelException(
+                "a plain model completes its own config. Leave out --disable-auto-complete-config."
+            )
+        most_items = config["max_batch_size"] or 1
         if isinstance(owner, type):
             on_gpu = args["model_instance_kind"] == "GPU"
             device = f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu"
             owner = (
                 owner(device=device) if "device" in inspect.signature(owner).parameters else owner()
             )
+            if "max_batch_size" in getattr(owner, "__dict__", ()):  # too late for the config
+                most_items = min(most_items, setting(owner, "max_batch_size", most_items))
         self._functions = {each: getattr(owner, each.attribute) for each in self.methods}
         self._batchers = {
-            each: Batcher(each, function, config["max_batch_size"] or 1)
+            each: Batcher(each, function, most_items)
             for each, function in self._functions.items()
             if each.is_batched
         }
@@ -45,6 +54,9 @@ class PlainModel:
         self._is_decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
         self._has_rows = config["max_batch_size"] > 0
         self._most_pixels = setting(owner, "max_image_pixels", _MOST_IMAGE_PIXELS)
+        self._is_gated = self._is_async and any(each.takes_files for each in self.methods)
+        self._under_way: set[Job] = set()
+        self._job_ended = asyncio.Event()
         self._adopt_datatypes(config)
 
     def execute(self, requests: list[InferenceRequest]) -> Responses | Coroutine[Any, Any, Any]:
@@ -65,30 +77,39 @@ class PlainModel:
             )
             for each in requests
         ]
+        run = self._run_when_images_fit if self._is_gated else self._run
         if len(jobs) == 1:
-            await self._run(jobs)
+            await run(jobs)
         else:
             parts = [[job] for job in jobs if not job.method.is_batched]
             parts += filter(
                 None, ([x for x in jobs if x.method is each] for each in self._batchers)
             )
             if len(parts) == 1:
-                await self._run(jobs)
+                await run(jobs)
             elif self._is_async:
-                await asyncio.gather(*map(self._run_and_send, parts))
+                await asyncio.gather(*(_then_send(run, part) for part in parts))
             else:
                 for part in parts:
-                    await self._run_and_send(part)
+                    await _then_send(run, part)
         if not self._is_decoupled:
             return [job.response for job in jobs]
         for job in jobs:
             job.send_response()
         return None
 
-    async def _run_and_send(self, jobs: list[Job]) -> None:
-        await self._run(jobs)
-        for job in jobs:
-            job.send_response()
+    async def _run_when_images_fit(self, jobs: list[Job]) -> None:
+        """Hundreds of calls may overlap, and a small file may decode to a huge image."""
+        most = _OVERLAPPING_IMAGES * self._most_pixels
+        while sum(job.pixels.used for job in self._under_way) >= most:
+            self._job_ended.clear()
+            await self._job_ended.wait()
+        try:
+            self._under_way.update(jobs)
+            await self._run(jobs)
+        finally:
+            self._under_way.difference_update(jobs)
+            self._job_ended.set()
 
     async def _run(self, jobs: list[Job]) -> None:
         """Takes jobs of one method, and only one job unless that method is batched."""
@@ -136,6 +157,12 @@ class PlainModel:
                         method.outputs[name] = layout._replace(datatype=datatype)
                     elif layout.datatype != "BYTES" or datatype != "STRING":
                         raise TypeError(f"the hint of output '{name}' does not fit TYPE_{datatype}")
+
+
+async def _then_send(run: Callable[[list[Job]], Awaitable[None]], jobs: list[Job]) -> None:
+    await run(jobs)
+    for job in jobs:
+        job.send_response()
 
 
 async def _stream(job: Job, source: Any) -> None:

@@ -2,15 +2,19 @@
 
 import queue
 import subprocess
+from contextlib import closing
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
+import openai
 import pytest
 import requests
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from stubd.base.api_keys import read_keys
+from stubd.shim.model.connection import StubdAddress, StubdConnection
 from tests.support.models import model
 from tests.support.server import STUBD, tensors
 from tests.support.waiting import wait_until
@@ -53,6 +57,23 @@ def test_a_request_without_a_valid_key_is_refused(server, value):
 
 def test_a_key_opens_both_protocols(server, protocol):
     assert server.infer("echo", protocol, {"headers": dict(WITH_KEY)}, IN=[1])["OUT"] == [1]
+
+
+def test_openais_client_gets_its_own_error_for_a_wrong_key(server):
+    with openai.OpenAI(base_url=server.url("/v1"), api_key=KEY) as client:
+        assert [each.id for each in client.models.list()] == ["echo"]
+        with pytest.raises(openai.AuthenticationError) as caught:
+            client.with_options(api_key="wrong").models.list()
+    assert caught.value.code == "invalid_api_key"
+
+
+def test_a_shim_sends_the_key_in_its_environment(server, monkeypatch):
+    monkeypatch.setenv("STUBD_API_KEY", KEY)
+    with closing(StubdConnection(StubdAddress({"STUBD_ADDRESS": server.address("http")}))) as shim:
+        shim.sender = SimpleNamespace(is_cancelled=lambda: False)
+        shim.post(f"{INFER}_stream", BODY)
+        shim.read_head()
+        assert shim.read_frame()[0]["response"]["outputs"][0]["data"] == [7]
 
 
 def test_health_probes_need_no_key(server, protocol):

@@ -107,6 +107,25 @@ MEETING = plain("""
             await asyncio.sleep(0.005)
         return number
 """)
+GALLERY = plain("""
+    from PIL import Image
+
+    max_image_pixels = 100
+    held = []
+
+    async def predict(image: Image.Image) -> int:
+        held.append(image)
+        mark("at-gallery", os.getpid())
+        most = len(held)
+        while not (SCRATCH / "gallery").exists():
+            await asyncio.sleep(0.005)
+        held.pop()
+        return most
+""")
+DEFAULTS = plain("""
+    def predict_batch(number, plus: list[int] = 1, times=2):
+        return [(x + y) * times for x, y in zip(number, plus, strict=True)]
+""")
 CONFIGURED = plain(
     "def predict(IN: np.ndarray) -> np.ndarray:\n    return IN.astype(float) / 2",
     """
@@ -138,6 +157,8 @@ def server(serve_for_module):
             "in_place": IN_PLACE,
             "search": SEARCH,
             "meeting": MEETING,
+            "gallery": GALLERY,
+            "defaults": DEFAULTS,
             "configured": CONFIGURED,
             "echo": model(config=signature("FP32", "1")),
             "pipeline": PIPELINE,
@@ -328,6 +349,25 @@ def test_calls_of_an_async_function_overlap(server):
     with ThreadPoolExecutor(5) as threads:
         answers = threads.map(lambda each: predict(server, "meeting", number=each).json(), range(5))
     assert list(answers) == [0, 1, 2, 3, 4]
+
+
+def test_overlapping_calls_hold_only_a_few_of_the_largest_images(server):
+    def in_flight():
+        page = requests.get(server.url("/metrics", "metrics")).text
+        return float(page.partition('stubd_requests_in_flight{model="gallery"')[2].split()[1])
+
+    image = base64.b64encode(image_file((10, 10))).decode()
+    with ThreadPoolExecutor(6) as threads:
+        answers = [threads.submit(predict, server, "gallery", image=image) for _ in range(6)]
+        server.wait_at_gate("gallery", 4)
+        wait_until(lambda: in_flight() == 6, "all the requests to arrive")
+        server.open_gate("gallery")
+    assert max(each.result().json() for each in answers) == 4
+
+
+def test_a_batch_function_has_defaults_for_its_items_and_for_its_options(server):
+    assert predict(server, "defaults", number=1).json() == 4
+    assert predict(server, "defaults", number=1, plus=2, times=3).json() == 9
 
 
 def test_what_a_config_declares_is_enforced(server):

@@ -13,6 +13,8 @@ async def ready_models(frontend: Frontend) -> dict[str, ModelInfo | None]:
     """By name, in order. A model that loads on demand has no description until it has loaded."""
     models = {}
     for name in sorted({row["name"] for row in await frontend.gateway.control("index", True)}):
-        with suppress(ServingError):  # it has just been unloaded, or two repositories have it
+        # It has just been unloaded, two repositories have it, or its folder's name is not UTF-8.
+        with suppress(ServingError, UnicodeEncodeError):
+            name.encode()
             models[name] = frontend.gateway.describe(name)
     return models

@@ -28,11 +28,12 @@ class HttpClient:
         return responses
 
     def encode(
-        self, workload: Workload, parameters: dict[str, Any]
+        self, workload: Workload, parameters: dict[str, Any], request_id: str = ""
     ) -> tuple[bytes, dict[str, str]]:
         inputs = workload.inputs()
         output = {"name": workload.output_name, "parameters": {"binary_data": self.binary_output}}
         request = {
+            **({"id": request_id} if request_id else {}),
             "inputs": [self._describe(name, values) for name, values in inputs.items()],
             "outputs": [output],
             "parameters": parameters,

@@ -13,12 +13,18 @@ from bench.drivers import Run, run_tool
 from bench.errors import CaseFailed
 from bench.http_client import HEADER_LENGTH, HttpClient, infer_path
 from bench.servers import HOST, Server
+from bench.traffic import varied
 from bench.workload import Tensors, Workload
+
+# Varied requests come round again after this many: ten times what any cache of stubd holds.
+VARIED_REQUESTS, VARIED_BYTES = 12_000, 200 << 20
 
 
 @dataclass(frozen=True)
 class Wrk:
     client: HttpClient
+    varies: bool = False  # see traffic.py
+    threads: int = 1
     client_shm = False
 
     def require(self) -> None:
@@ -28,10 +34,14 @@ class Wrk:
         return self.client.ask(server, workload)
 
     def run(self, server: Server, workload: Workload, concurrency: int, seconds: float) -> Run:
-        threads, script, headers = 1, "wrk.lua", {}
+        threads, script, headers = min(self.threads, concurrency), "wrk.lua", {}
         if workload.sequence_length:
             threads, script, body = concurrency, "wrk_sequences.lua", server.folder / "steps"
             self._write_sequences(body, workload, concurrency)
+        elif self.varies:
+            script, body = "wrk_varied.lua", server.folder / "requests"
+            if not body.exists():
+                self._write_varied(body, workload)
         else:
             content, headers = self.client.encode(workload, {})
             body = server.folder / "body"
@@ -48,6 +58,25 @@ class Wrk:
             *("--", str(body)),
         ]
         return parse(run_tool(command, seconds), concurrency)
+
+    def _write_varied(self, path: Path, workload: Workload) -> None:
+        with path.open("wb") as file:
+            for each in varied(workload, VARIED_REQUESTS):
+                content, headers = self.client.encode(each.workload, {}, each.id)
+                fields = {
+                    "Host": HOST,
+                    "User-Agent": "gateway/1.0",
+                    "X-Request-Id": each.id,
+                    "traceparent": each.traceparent,
+                    "X-Envoy-Expected-Rq-Timeout-Ms": each.deadline_ms,
+                    **headers,
+                    "Content-Length": len(content),
+                }
+                lines = [f"{name}: {value}\r\n" for name, value in fields.items()]
+                head = f"POST {infer_path(workload)} HTTP/1.1\r\n{''.join(lines)}\r\n".encode()
+                file.write(b"%d\n" % (len(head) + len(content)) + head + content)
+                if file.tell() > VARIED_BYTES:
+                    break
 
     def _write_sequences(self, folder: Path, workload: Workload, count: int) -> None:
         folder.mkdir(exist_ok=True)

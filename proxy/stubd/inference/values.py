@@ -49,6 +49,9 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "string": ((str, bytes), "str or bytes"),
 }
 _NUMERIC = _STRUCT_CODES.keys() - {"BOOL"}
+_WIDEST = {
+    name: np.dtype("u8" if "UINT" in name else "i8" if "INT" in name else "f8") for name in _NUMERIC
+}
 _UNDECLARED = ("BOOL", "INT64", "FP64", "BYTES")  # narrowest first
 _FEW_VALUES = 512
 _BF16_NAN = 0x7FC0
@@ -100,6 +103,24 @@ def pack_if_numbers(datatype: str, values: list[Any]) -> bytes | None:
     return (
         None if bool in map(type, values if many else map(values.__getitem__, suspects)) else packed
     )
+
+
+def widest_for(datatype: str) -> np.dtype[Any]:
+    """The dtype in which to read values for `narrowed`. BOOL and BYTES raise KeyError."""
+    return _WIDEST[datatype]
+
+
+def narrowed(datatype: str, numbers: Array) -> bytes | None:
+    """Packs finite numbers of a wider dtype, or returns None if one is out of range."""
+    if datatype == "BF16":
+        try:
+            return _rounded_to_bf16(numbers)
+        except OverflowError:
+            return None
+    with np.errstate(all="ignore"):
+        narrow = numbers.astype(BY_NAME[datatype].storage, copy=False)
+    misfits = np.isinf(narrow) if KIND_OF[datatype] == "number" else narrow != numbers
+    return None if misfits.any() else narrow.tobytes()
 
 
 def pack_typed(subject: str, datatype: str, values: Any) -> bytes | memoryview:

@@ -11,6 +11,7 @@ from stubd.base.faults import as_serving_error
 from stubd.base.tasks import once_a_turn
 from stubd.protocols.frontend import STALLED_REQUEST_SECONDS, Frontend
 from stubd.protocols.grpc import frames
+from stubd.protocols.grpc.deadlines import Deadlines
 from stubd.protocols.grpc.frames import (
     END_HEADERS,
     END_STREAM,
@@ -45,12 +46,16 @@ _GREETING = frame(
 
 
 class GrpcConnection(FrameReader):
+    # CPython reads attributes more slowly once an object's dict has about 30 of them.
+    __slots__ = ("_after_greeting", "_graceful_close", "_last_served", "deadlines")
+
     def __init__(self, frontend: Frontend) -> None:
         super().__init__(frontend)
         # All the answers of one turn of the loop leave in one write.
         self._flush_soon = once_a_turn(frontend.loop, self._flush)
         self._blocks = BlockDecoder(partial(Metadata, frontend))
         self._writer = FrameWriter(frontend.budget, self._on_ended)
+        self.deadlines = Deadlines(self._streams, frontend.slicer)
         self._graceful_close = GracefulClose(self)
         self._last_served: int | None = None  # the stream that the final GOAWAY named
         self._after_greeting: Callable[[], None] | None = None
@@ -63,6 +68,7 @@ class GrpcConnection(FrameReader):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._graceful_close.cancel()
+        self.deadlines.close()
         self._forget_all()
 
     def pause_writing(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from time import monotonic_ns
 from typing import ClassVar
 
 from stubd.base.errors import ServingError
@@ -142,7 +141,6 @@ class _GrpcRequest(ClientRequest):
 class _InferRpc(Rpc):
     requests: set[_GrpcRequest] = field(default_factory=set)
     is_half_closed: bool = False
-    deadline_ns: int = 0
     outbox: JobQueue | None = None  # from the first response that needs one
     log_entry: AccessEntry | None = None  # of its latest request
     refusal_of_streams: ClassVar[str] = (
@@ -157,9 +155,7 @@ class _InferRpc(Rpc):
         if self.was_asked and self.refusal_of_streams:
             raise ServingError("ModelInfer takes one message; use ModelStreamInfer for more")
         request = _GrpcRequest(self)
-        if self.metadata.timeout is not None:
-            self.deadline_ns = self.deadline_ns or monotonic_ns() + int(self.metadata.timeout * 1e9)
-            request.deadline_ns = self.deadline_ns
+        request.deadline_ns = self.deadline_ns
         # What has been counted is for this message, and for any that wait behind it.
         budget, size = request.frontend.budget, len(message)
         counted = size if self.charged else 0

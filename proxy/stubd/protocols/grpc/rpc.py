@@ -8,10 +8,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import struct
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from stubd.base.api_keys import no_valid_key
@@ -38,6 +38,7 @@ STEP_BYTES = 2 << 10  # of frames or messages, between two looks at the time
 _PREFIX = struct.Struct(">?I")
 _PREFIX_BYTES = _PREFIX.size
 _JOINED_BYTES = 64 << 10
+_END_OF_TIME_NS = (1 << 63) - 1  # a client may allow eleven thousand years
 _QUEUED_OVERHEAD_BYTES = 256  # so that a flood of empty messages counts too
 _HEADERS = (
     (b":status", b"200"),
@@ -58,7 +59,7 @@ class Rpc:
     is_finished: bool = False
     was_asked: bool = False  # a subclass sets this when it accepts a message
     charged: int = 0  # bytes in flight that no request has taken over
-    _deadline: asyncio.TimerHandle | None = None
+    deadline_ns: int = 0
 
     # For reading.
     _prefix: bytes = b""  # of the message that is arriving
@@ -94,10 +95,9 @@ class Rpc:
             return self.refuse(no_valid_key())
         if self.metadata.refusal is not None:
             return self.refuse(self.metadata.refusal)
-        if self.metadata.timeout is not None:
-            error = ServingError("Deadline Exceeded", Code.DEADLINE_EXCEEDED)
-            loop = self.connection.frontend.loop
-            self._deadline = loop.call_later(self.metadata.timeout, self.fail, error)
+        if self.metadata.timeout_ns is not None:
+            self.deadline_ns = min(monotonic_ns() + self.metadata.timeout_ns, _END_OF_TIME_NS)
+            self.connection.deadlines.add(self.stream, self.deadline_ns)
         if half_closed:
             self.receive(b"", 0, 0, True)
         return None
@@ -322,8 +322,6 @@ class Rpc:
     def _end(self) -> None:
         self.is_finished = True
         self._message, self._prefix = None, b""
-        if self._deadline is not None:
-            self._deadline.cancel()
         if self.charged:
             self._refund(self.charged)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import httptools
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_HEAD_BYTES = 64 << 10
 BLANK_LINE = b"\r\n\r\n"
+LENGTH, JSON_LENGTH = b"content-length", b"inference-header-content-length"
 _STEP_BYTES = 16 << 10  # a read may hold thousands of chunks, and each is a call into Python
 _LONGEST_LENGTH = len(str(1 << 64))
 
@@ -80,7 +81,7 @@ class ChunkParser(Parser):
 
 
 class Head(Parser):
-    """A request's line and headers, and what they mean. Requests with equal heads share one."""
+    """A request's line and headers, and what they mean. Requests may share one: known_heads.py."""
 
     handler: Handler
     overhead: int  # what a request counts for in the bytes in flight, beside its body
@@ -110,14 +111,14 @@ class Head(Parser):
         self.is_modern = parser.get_http_version() == "1.1"
         self.is_complete = True
 
-    def interpret(self) -> None:
-        self.headers = headers = _combined(self.fields)
+    def interpret(self, headers: Mapping[bytes, bytes]) -> None:
+        self.headers = headers
         # httptools has checked it, but allows more leading zeros than int() does.
-        self.length = int(headers.get(b"content-length", b"0")[-_LONGEST_LENGTH:])
+        self.length = int(headers.get(LENGTH, b"0")[-_LONGEST_LENGTH:])
         self.is_chunked = b"transfer-encoding" in headers
         if self.is_chunked and headers[b"transfer-encoding"].lower() != b"chunked":
             raise HttpError("the only Transfer-Encoding that is supported is chunked", 501)
-        if self.is_chunked and (b"content-length" in headers or not self.is_modern):
+        if self.is_chunked and (LENGTH in headers or not self.is_modern):
             # Chunks win, and nothing after them is trusted to be a request (RFC 9112, 6.1).
             self.length, self.keeps_alive = 0, False
         expectation = headers.get(b"expect", b"").lower()
@@ -126,13 +127,13 @@ class Head(Parser):
         encoding = headers.get(b"content-encoding", b"").lower()
         self.encoding = b"" if encoding == b"identity" else encoding
         self.accepted_encoding = _preferred_encoding(headers.get(b"accept-encoding", b""))
-        stated = headers.get(b"inference-header-content-length")
+        stated = headers.get(JSON_LENGTH)
         if stated is not None and not (stated.isdigit() and len(stated) < 19):
             raise HttpError("Inference-Header-Content-Length must be a number of bytes", 400)
         self.json_length = None if stated is None else int(stated)
 
 
-def _combined(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+def combined(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     """The headers by name in lower case. Repeated ones are joined, so no value hides another."""
     headers: dict[bytes, bytes] = {}
     for name, value in fields:

@@ -30,6 +30,8 @@ from stubd.protocols.http.json_data import (
     input_data,
     parameters_json,
     parse_object,
+    parse_request,
+    refuse_outputs,
 )
 from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
 from stubd.protocols.parameters import Fields, read_parameters
@@ -98,7 +100,7 @@ class Inference(HttpRequest):
         json_length = self.head.json_length
         if json_length is None:
             self.has_counted_strings = True  # they are packed here
-            self.read(parse_object(body), b"")
+            self.read(parse_request(body), b"")
         elif json_length == 0:
             if model is None:
                 return in_steps(self.connection, self.start_when_loaded(body))
@@ -124,7 +126,7 @@ class Inference(HttpRequest):
 
     def _read_binary(self, text: Body, binary: Body) -> None:
         if len(text) > LONGEST_KEY_BYTES:
-            return self.read(parse_object(text), binary)
+            return self.read(parse_request(text), binary)
         if found := _LEADING_ID.match(text):
             request_id, key = found[1].decode(), b"{" + text[found.end() :]
         else:
@@ -133,7 +135,7 @@ class Inference(HttpRequest):
         if (decoded := cache.get(key)) and decoded.extent == len(binary):
             self.id = request_id
             return decoded.fill(self, binary)
-        self.read(parse_object(text), binary)
+        self.read(parse_request(text), binary)
         if self.id == request_id and cache.is_worth_keeping(key, self):
             bounds = [0, *accumulate([len(tensor[3]) for tensor in self.inputs])]
             # None of its data was in the JSON or in a region, and the key hides no second id.
@@ -142,17 +144,26 @@ class Inference(HttpRequest):
         return None
 
     def read(self, document: dict[str, Any], binary: Body) -> None:
-        if "id" in document:
-            self.id = expect(str, document["id"], "'id'")
-        fields: Fields = {}
-        if parameters := document.get("parameters"):
-            read_parameters(expect(dict, parameters, "'parameters'"), fields)
+        self.id = document.get("id", "")
+        parameters, entries = document.get("parameters"), document.get("inputs")
         model, inputs, position = self.model_name, [], 0
-        for entry in expect(list, document.get("inputs"), f"'inputs' for model '{model}'"):
+        if type(self.id) is not str:
+            self.id, given = "", self.id
+            expect(str, given, "'id'")
+        fields: Fields = {}
+        if parameters:
+            read_parameters(expect(dict, parameters, "'parameters'"), fields)
+        if type(entries) is not list:
+            entries = expect(list, entries, f"'inputs' for model '{model}'")
+        for entry in entries:
             name, datatype, shape, parameters = described_input(model, entry)
             size = parameters.get("binary_data_size") if parameters else None
             if size is None:
-                data = self._other_data(entry, shape)
+                data = (
+                    self._other_data(entry, shape)
+                    if parameters
+                    else input_data(model, entry, shape)
+                )
             elif type(size) is int and 0 <= size <= len(binary) - position and "data" not in entry:
                 data = binary[position : position + size]
                 position += size
@@ -171,32 +182,36 @@ class Inference(HttpRequest):
             )
         self.inputs = inputs
         if outputs := document.get("outputs"):
-            self._read_outputs(expect(list, outputs, "'outputs'"), fields)
-        if fields:
+            self._read_outputs(outputs, fields)
+        elif fields:
             self.envelope = Envelope(**fields)
 
     def _other_data(self, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
-        if entry.get("parameters"):
-            name = entry["name"]
-            if "data" in entry and "shared_memory_region" in entry["parameters"]:
-                subject = f"input '{name}' for model '{self.model_name}'"
-                raise ServingError(f"{subject} has both 'data' and 'shared_memory_region'")
-            if (data := self.input_from_region(name, entry["parameters"])) is not None:
-                return data
+        name = entry["name"]
+        if "data" in entry and "shared_memory_region" in entry["parameters"]:
+            subject = f"input '{name}' for model '{self.model_name}'"
+            raise ServingError(f"{subject} has both 'data' and 'shared_memory_region'")
+        if (data := self.input_from_region(name, entry["parameters"])) is not None:
+            return data
         return input_data(self.model_name, entry, shape)
 
-    def _read_outputs(self, entries: list[Any], fields: Fields) -> None:
-        fields["binary"] = choices = {}
-        for entry in entries:
-            name = expect(str, expect(dict, entry, "an output").get("name"), "an output's 'name'")
-            binary = fields.get("binary_by_default", False)
-            if parameters := entry.get("parameters"):
-                parameters = expect(dict, parameters, "an output's 'parameters'")
-                binary = expect(bool, parameters.get("binary_data", binary), "'binary_data'")
-                if len(parameters) > ("binary_data" in parameters):
+    def _read_outputs(self, entries: Any, fields: Fields) -> None:
+        """Makes the envelope, from the entries of "outputs" and the `fields` read so far."""
+        choices, by_default = {}, fields.get("binary_by_default", False)
+        try:
+            for entry in entries:
+                name, parameters, binary = entry["name"], entry.get("parameters"), by_default
+                if parameters:
+                    binary = parameters.get("binary_data", binary)
+                if type(name) is not str or type(binary) is not bool:
+                    raise TypeError
+                if parameters and len(parameters) > ("binary_data" in parameters):
                     self.read_output_parameters(name, parameters, fields)
-            choices[name] = binary
-        fields["outputs"] = tuple(choices)
+                choices[name] = binary
+        except (KeyError, TypeError, AttributeError):
+            refuse_outputs(entries)
+            raise
+        self.envelope = Envelope(tuple(choices), binary=choices, **fields)
 
     def deliver(self, response: Response) -> None:
         connection = self.connection

@@ -20,6 +20,7 @@ from stubd.inference.signature import MAX_RANK, element_count, shape_text, unkno
 from stubd.inference.values import KIND_OF, WrongType, as_numbers, pack, pack_if_numbers, struct_for
 from stubd.protocols.converter import HEAVY_BYTES
 from stubd.protocols.http.head import Body
+from stubd.protocols.http.number_arrays import FEWEST_BYTES, with_packed_data
 from stubd.protocols.slicing import LIGHT_COST
 from stubd_shm.codes import Code
 from stubd_shm.datatypes import BY_NAME
@@ -65,6 +66,11 @@ def parse_object(body: Body) -> dict[str, Any]:
     return document if type(document) is dict else expect(dict, document, "the request")
 
 
+def parse_request(body: Body) -> dict[str, Any]:
+    """Parses the JSON of an `infer` request. An input's `data` may come back already packed."""
+    return (len(body) >= FEWEST_BYTES and with_packed_data(body)) or parse_object(body)
+
+
 def _parse_leniently(body: Body) -> Any:
     """Parses what Triton accepts and orjson refuses: NaN, Infinity and a byte-order mark."""
     try:
@@ -103,10 +109,20 @@ def described_input(model_name: str, entry: Any) -> tuple[str, str, tuple[int, .
     raise ServingError(f"'parameters' of {subject} must be a JSON object")
 
 
+def refuse_outputs(entries: Any) -> None:
+    """Raises an error that names what is malformed in a request's "outputs"."""
+    for entry in expect(list, entries, "'outputs'"):
+        expect(str, expect(dict, entry, "an output").get("name"), "an output's 'name'")
+        parameters = expect(dict, entry.get("parameters") or {}, "an output's 'parameters'")
+        expect(bool, parameters.get("binary_data", False), "'binary_data'")
+
+
 def input_data(model_name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> Body:
     """Packs the `data` of an input that has passed `described_input`."""
     datatype = entry["datatype"]
     data: Any = entry.get("data")
+    if type(data) is bytes:  # see `parse_request`
+        return data
     is_flat = type(data) is list and len(shape) <= MAX_RANK and len(data) == math.prod(shape)
     if is_flat and (packed := pack_if_numbers(datatype, data)):
         return packed

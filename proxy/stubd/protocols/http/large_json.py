@@ -24,14 +24,19 @@ from stubd.protocols.http.json_data import (
     described_input,
     input_data,
     parse_object,
+    parse_request,
     values_json,
 )
+from stubd.protocols.http.number_arrays import with_packed_data
 from stubd.protocols.slicing import COPIED_BYTES_PER_COST, LIGHT_COST, Steps
 from stubd_shm.codes import Code
 
 MOST_OTHER_VALUES = 100_000  # in large JSON, apart from its tensors' data
 GAP = b"\0"  # JSON has it only escaped
 _PIECE_BYTES = 1 << 20
+# Arrays of numbers are read so much faster that this much takes no longer than `HEAVY_BYTES`.
+_QUICK_BYTES_PER_COST = 4
+_MOST_QUICK_BYTES = _QUICK_BYTES_PER_COST * HEAVY_BYTES
 
 _Result = TypeVar("_Result")
 Render = Callable[[Tensor], bytes]
@@ -99,7 +104,14 @@ def _convert_then(
     if HEAVY_BYTES < size <= len(body):
         check_json_size(text := body[:size])
         name, head = head.arguments["name"], copy.copy(head)  # the next request may share it
-        size, body = yield from convert(connection, size, _as_binary, name, text, body[size:])
+        document = None
+        if size <= _MOST_QUICK_BYTES:
+            yield size // _QUICK_BYTES_PER_COST
+            document = with_packed_data(text)
+        if document is None:
+            size, body = yield from convert(connection, size, _as_binary, name, text, body[size:])
+        else:
+            size, body = _with_binary_tensors(name, document, body[size:])
         head.json_length = size
         connection.charge(len(body))
     if size > LIGHT_COST:
@@ -109,7 +121,12 @@ def _convert_then(
 
 def _as_binary(model_name: str, text: Body, binary: Body) -> tuple[int, memoryview]:
     """Rewrites a request with binary tensors. Gives the length of its JSON, and the new body."""
-    document = parse_object(text)
+    return _with_binary_tensors(model_name, parse_request(text), binary)
+
+
+def _with_binary_tensors(
+    model_name: str, document: dict[str, Any], binary: Body
+) -> tuple[int, memoryview]:
     entries, parts = document.get("inputs"), []
     for entry in entries if type(entries) is list else ():
         _, _, shape, parameters = described_input(model_name, entry)

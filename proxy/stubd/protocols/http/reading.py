@@ -9,7 +9,6 @@ from typing import cast
 
 from stubd.base.errors import ServingError
 from stubd.base.faults import as_serving_error
-from stubd.base.memo import Memo
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES, Budget
 from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import Frontend, forwarded
@@ -21,13 +20,14 @@ from stubd.protocols.http.head import (
     Handler,
     Head,
     HttpError,
+    combined,
 )
+from stubd.protocols.http.known_heads import LONGEST_KNOWN_HEAD, KnownHeads, WatchedHeaders
 from stubd_shm.codes import Code
 from stubd_shm.messages import INLINE_BYTES
 
 _MOST_READ_AHEAD_BYTES = 256 << 10  # reading goes on this far, to notice a hang-up
 _READ_OVERHEAD_BYTES = 64
-_LONGEST_KNOWN_HEAD, _MOST_KNOWN_FIELDS = 2 << 10, 32
 
 
 class Router:
@@ -35,7 +35,7 @@ class Router:
 
     def __init__(self, find_handler: Callable[[Frontend, Head], Handler]) -> None:
         self.find_handler = find_handler
-        self.known_heads = Memo[bytes, Head]()  # by their bytes, less the blank line
+        self.known_heads = KnownHeads()
 
 
 class ReadAhead:
@@ -92,11 +92,15 @@ class ReadAhead:
 
 
 class RequestReader(ClientConnection):
+    __slots__ = ("_forward_pattern", "_most_body_bytes")  # see `HttpConnection`
+
     def __init__(self, frontend: Frontend, router: Router) -> None:
         # For the life of the connection.
         super().__init__(frontend)
         self._budget = frontend.budget
         self._router = router
+        self._forward_pattern = frontend.settings.http_header_forward_pattern
+        self._most_body_bytes = frontend.settings.http_max_input_size
         self._unread: ReadAhead | None = None  # what came while a request was under way
         self._will_read_on = False
         self._is_closing = False  # the answer under way is the last
@@ -162,9 +166,10 @@ class RequestReader(ClientConnection):
             elif type(self._parser) is ChunkParser:
                 position = self._read_chunks(self._parser, data, position)
             else:
-                blank = data.find(BLANK_LINE, position, position + _LONGEST_KNOWN_HEAD)
+                blank = data.find(BLANK_LINE, position, position + LONGEST_KNOWN_HEAD)
                 text = data[position:blank] if blank > 0 and self._parser is None else b""
-                if head := self._router.known_heads.get(text):
+                known = self._router.known_heads
+                if head := known.equal.get(text) or known.alike(text, self._forward_pattern):
                     self._head = head
                     position = self._begin_body(data, blank + len(BLANK_LINE))
                 else:
@@ -180,24 +185,22 @@ class RequestReader(ClientConnection):
         if not head.is_complete:
             return position
         self._drop_partial_request()
-        head.interpret()
+        head.interpret(watched := WatchedHeaders(combined(head.fields)))
         head.overhead = head.size + REQUEST_OVERHEAD_BYTES
         self._head = head
-        head.forwarded = forwarded(head.fields, self.frontend.settings.http_header_forward_pattern)
+        head.forwarded = forwarded(head.fields, self._forward_pattern)
         head.handler = self._router.find_handler(self.frontend, head)
-        self._check_size(head.length)
-        if (
-            text
-            and head.size == len(text) + len(BLANK_LINE)
-            and len(head.fields) <= _MOST_KNOWN_FIELDS
-        ):
-            self._router.known_heads.remember(text, head)
+        head.headers = watched.headers
+        if text and head.size == len(text) + len(BLANK_LINE):
+            self._router.known_heads.remember(text, head, watched.names_read)
         return self._begin_body(data, position)
 
     def _begin_body(self, data: bytes, position: int) -> int:
         head = self._head
         assert head is not None
         length, end = head.length, position + head.length
+        if length > self._most_body_bytes:
+            self._check_size(length)
         if length <= INLINE_BYTES and not head.is_chunked:
             if end <= len(data):
                 self.attempt(head.handler, head, data[position:end], length + head.overhead)
@@ -258,7 +261,7 @@ class RequestReader(ClientConnection):
             self._unread = None
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self.frontend.settings.http_max_input_size):
+        if size > (most := self._most_body_bytes):
             raise ServingError(
                 f"request body size of {size} bytes exceeds the maximum allowed value of {most} "
                 "bytes. Use --http-max-input-size to increase the limit.",

@@ -95,6 +95,23 @@ def test_an_unknown_method_is_unimplemented(server):
     assert refusal(call, server, b"", "Divine")[0] == "UNIMPLEMENTED"
 
 
+def test_each_call_of_a_connection_has_its_own_deadline(server, client):
+    timeouts = "99999999H", "300m", "100m", "1H", "200m"
+    numbers = [client.open("ModelInfer", ("grpc-timeout", each)) for each in timeouts]
+    for _ in range(200):  # their deadlines are dropped again, and the others are kept
+        client.send(
+            quick := client.open("ModelInfer", ("grpc-timeout", "1M")),
+            framed(infer_message()),
+            end=True,
+        )
+        assert client.outcome(quick).status == 0
+    for index in 1, 2, 4:
+        assert client.outcome(numbers[index]).status == DEADLINE_EXCEEDED
+    for index in 0, 3:
+        client.send(numbers[index], framed(infer_message()), end=True)
+        assert client.outcome(numbers[index]).status == 0
+
+
 def test_the_server_itself_enforces_a_deadline(server, client):
     number = client.open("ModelInfer", ("grpc-timeout", "50m"))
     client.send(number, framed(infer_message(model="gated", id="never")), end=True)

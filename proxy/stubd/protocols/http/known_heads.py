@@ -1,0 +1,142 @@
+"""Recognizes a head that means what an earlier one meant, so that it need not be parsed and routed.
+
+Behind a gateway no two heads are equal: each has its own request id, trace header and lengths. But
+the server reads few headers. So a head that has been parsed becomes a pattern, in which the lengths
+and the values that nobody read are left open. Matching that takes a tenth of the time.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from stubd.base.memo import Memo
+from stubd.protocols.frontend import forwarded
+from stubd.protocols.http.head import JSON_LENGTH, LENGTH, Head, combined
+from stubd.protocols.slicing import LIGHT_COST
+from stubd_shm.messages import INLINE_BYTES
+
+LONGEST_KNOWN_HEAD = 2 << 10
+_MOST_FIELDS = 32
+_PATTERNS_A_LINE, _PATTERN_WEIGHT = 8, 16  # the weight leaves room for 64 request lines
+_READ_BY_PARSER = b"connection", b"proxy-connection", b"transfer-encoding", b"upgrade"
+_LENGTHS = {LENGTH: rb": (?P<length>\d{1,18})", JSON_LENGTH: rb": (?P<json_length>\d{1,18})"}
+_ANY_VALUE = rb":[ -~]*"
+
+# A head's request line, and each field's name with the rest of its line, or None if that is open.
+_Outline = tuple[bytes, tuple[tuple[bytes, bytes | None], ...]]
+
+
+class WatchedHeaders(Mapping[bytes, bytes]):
+    """Notes which headers are read while a head is interpreted and routed."""
+
+    def __init__(self, headers: dict[bytes, bytes]) -> None:
+        self.headers = headers
+        self.names_read = set(_READ_BY_PARSER)
+
+    def __getitem__(self, name: bytes) -> bytes:
+        self.names_read.add(name)
+        return self.headers[name]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.headers)
+
+    def __len__(self) -> int:
+        return len(self.headers)
+
+
+def _size_class(length: int, json_length: int | None) -> tuple[bool, bool]:
+    """All that routing may know of a head's lengths."""
+    return length > INLINE_BYTES, (length if json_length is None else json_length) > LIGHT_COST
+
+
+class _MatchedHead(Head):
+    """A copy of a parsed head, with its own lengths. Its headers are split when first needed."""
+
+    text: bytes
+
+    @property
+    def fields(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
+        lines = (line.partition(b":") for line in self.text.split(b"\r\n")[1:])
+        return [(name, value.lstrip()) for name, _, value in lines]
+
+    @property
+    def headers(self) -> Mapping[bytes, bytes]:  # type: ignore[override]
+        if (headers := vars(self).get("_headers")) is None:
+            headers = vars(self)["_headers"] = combined(self.fields)
+        return headers
+
+
+class _Pattern:
+    __slots__ = ("attributes", "match", "size_class")
+
+    def __init__(self, outline: _Outline, head: Head) -> None:
+        lines = [
+            re.escape(name + rest)
+            if rest is not None
+            else re.escape(name) + _LENGTHS.get(name.lower(), _ANY_VALUE)
+            for name, rest in outline[1]
+        ]
+        self.match = re.compile(b"\r\n".join([re.escape(outline[0]), *lines])).fullmatch
+        self.size_class = _size_class(head.length, head.json_length)
+        self.attributes = {
+            name: value for name, value in vars(head).items() if name not in ("fields", "headers")
+        }
+
+
+class KnownHeads:
+    """Heads are given as `text`: their bytes, less the blank line."""
+
+    def __init__(self) -> None:
+        self.equal = Memo[bytes, Head]()
+        self._patterns = Memo[bytes, deque[_Pattern]]()  # by request line, newest first
+        self._seen_once = Memo[int, None]()  # the hashes of outlines
+
+    def alike(self, text: bytes, forward_pattern: str) -> Head | None:
+        for pattern in self._patterns.get(text[: text.find(b"\r")], ()):
+            if (found := pattern.match(text)) is None:
+                continue
+            attributes = pattern.attributes
+            length, json_length = int(found["length"]), attributes["json_length"]
+            if json_length is not None:
+                json_length = int(found["json_length"])
+            if _size_class(length, json_length) == pattern.size_class:
+                head = object.__new__(_MatchedHead)
+                head.__dict__ = attributes.copy()
+                head.text, head.length, head.json_length = text, length, json_length
+                if head.forwarded:
+                    head.forwarded = forwarded(head.fields, forward_pattern)
+                return head
+        return None
+
+    def remember(self, text: bytes, head: Head, names_read: set[bytes]) -> None:
+        """Keeps a head that has been parsed and routed. The second of a kind makes a pattern."""
+        if len(head.fields) > _MOST_FIELDS:
+            return
+        self.equal.remember(text, head)
+        if (outline := _outline_of(text, head, names_read)) is None:
+            return
+        if (
+            kind := hash((outline, _size_class(head.length, head.json_length)))
+        ) not in self._seen_once:
+            self._seen_once.remember(kind, None)
+        elif (pattern := _Pattern(outline, head)).match(text):
+            del self._seen_once[kind]
+            if (patterns := self._patterns.get(outline[0])) is None:
+                patterns = deque(maxlen=_PATTERNS_A_LINE)
+                self._patterns.remember(outline[0], patterns, _PATTERN_WEIGHT)
+            patterns.appendleft(pattern)
+
+
+def _outline_of(text: bytes, head: Head, names_read: set[bytes]) -> _Outline | None:
+    """None unless the head has one line for each field, no field twice, and a stated length."""
+    request_line, *lines = text.split(b"\r\n")
+    if head.is_chunked or LENGTH not in head.headers or len(lines) != len(head.headers):
+        return None
+    fields = []
+    for line in lines:
+        name, _, value = line.partition(b":")
+        is_open = name.lower() in _LENGTHS or name.lower() not in names_read
+        fields.append((name, None if is_open else b":" + value))
+    return request_line, tuple(fields)

@@ -75,7 +75,7 @@ class Rig(logging.Handler):
     async def _build(self) -> None:
         self.core = core = Core(settings := Settings())
         self.model = core.repository.serving["echo", ""] = Echo()
-        self.frontend = Frontend(settings, core.gateway, core.memory)
+        self.frontend = Frontend(settings, core.gateway, core.memory, core.regions)
 
     def emit(self, record: logging.LogRecord) -> None:
         self.faults.append(self.format(record))

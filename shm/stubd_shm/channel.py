@@ -35,6 +35,7 @@ class Descriptors(NamedTuple):
     requests_freed: int
     responses_filled: int
     responses_freed: int
+    responses_filled_quietly: int
     # One count for each batch sent. The stub takes one before it starts a batch, and the proxy
     # takes what is left to recall batches or to learn which a dead stub never started. The kernel
     # gives each count to one side only.
@@ -47,7 +48,7 @@ class Descriptors(NamedTuple):
         try:
             # Claiming the pages now makes a full /dev/shm an error here, not a SIGBUS later.
             os.posix_fallocate(segment, 0, SEGMENT_BYTES)
-            for flags in (0, 0, 0, 0, os.EFD_SEMAPHORE):
+            for flags in (0, 0, 0, 0, 0, os.EFD_SEMAPHORE):
                 opened.append(os.eventfd(0, flags | os.EFD_NONBLOCK | os.EFD_CLOEXEC))
         except OSError:
             close_all(opened)
@@ -68,7 +69,7 @@ class Channel:
         segment = memoryview(linux.map_shared(descriptors.segment, SEGMENT_BYTES))
         middle = _HEALTH_BYTES + RING_BYTES
         requests = segment[_HEALTH_BYTES:middle], *descriptors[1:3]
-        responses = segment[middle:], *descriptors[3:5]
+        responses = segment[middle:], *descriptors[3:6]
         self.health = HealthRecord(segment)
         self.writer = RingWriter(*(requests if proxy_side else responses))
         self.reader = RingReader(*(responses if proxy_side else requests))

@@ -15,7 +15,10 @@ each request and call have no class, because making one costs a third of a micro
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
+
+import msgpack
 
 # The outputs that may stay on a GPU: all, or those named.
 DeviceOutputs = Literal[True] | Sequence[str]
@@ -69,7 +72,9 @@ class Options(NamedTuple):
 # Proxy to stub.
 LOAD = 0  # Load
 INITIALIZE = 1  # initialize's arguments, Options
-EXECUTE = 2  # batch key, [(request key, id, tensors, outputs or None, extras, device outputs)]
+# [(request key, id, tensors, outputs or None, extras, device outputs)]. A batch has its first
+# request's key.
+EXECUTE = 2
 FINALIZE = 3
 SEQUENCE_EXPIRED = 4  # correlation id
 CANCEL = 5  # request key
@@ -83,6 +88,7 @@ CLOSE_ARENA = 12  # number of a GPU arena that the stub has opened, and has no b
 SEATED = 13  # the batches from here on are clients', and not a warm-up
 SET_THREADS = 14  # a new value for `threads` of its Load; only once it has initialized
 FORK = 15  # to a parent, after FORK_ON
+EXPRESS = 16  # as EXECUTE, but the stub may answer with PASSED
 
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class
@@ -105,8 +111,20 @@ CANCEL_CALL = 32  # call key
 CONSUMED = 33  # call key, bytes of its stream that the model has read
 BLOCKED = 34  # call key, key of the batch that waits for it or None, whether all batches wait
 READINESS = 35  # what the model's is_ready gave
+# In place of a DONE whose requests all succeeded, with small outputs. Batch key, its times, and a
+# packed RESULTS message, which the proxy passes on to a front end.
+PASSED = 36
+RESULTS = 37  # responses
 
 # Datagrams on the side socket, which works while the rings are not being read.
 ASK_READINESS = b"ready?"  # to the stub
 FORK_ON = b"fork"  # to a parent or a template, with the socket on which the new stub answers
 OPEN_CHANNEL = b"channel"  # from a forked worker, with the socket on which to answer
+
+
+@lru_cache(1024)
+def batch_header(kind: int, requests: int) -> bytes:
+    """The start of an EXECUTE or EXPRESS message. Its packed records follow, end to end."""
+    packer = msgpack.Packer()
+    start = packer.pack_array_header(2) + packer.pack(kind)
+    return bytes(start + packer.pack_array_header(requests))

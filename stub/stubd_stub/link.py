@@ -49,11 +49,12 @@ class Link:
         self._poller.register(channel.reader.filled, select.POLLIN)
         self._poller.register(self._posted, select.POLLIN)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, quietly: bool = False) -> None:
+        """A message sent `quietly` does not wake the proxy, which reads it with the next one."""
         if self.detached:
             raise RuntimeError(_DETACHED)
         self._outbox.append(message)
-        self._flush()
+        self._flush(message if quietly else None)
 
     def post(self, message: Message) -> None:
         """Sends soon, without blocking or taking a lock: for finalizers."""
@@ -61,7 +62,7 @@ class Link:
             self._outbox.append(message)
             os.eventfd_write(self._posted, 1)
 
-    def _flush(self) -> None:
+    def _flush(self, quiet: Message | None = None) -> None:
         with self._writing:
             if self._flushing:
                 return  # a finalizer of the model's interrupted the loop below, which will go on
@@ -69,12 +70,14 @@ class Link:
             try:
                 outbox, pack, write = self._outbox, self.channel.pack, self.channel.writer.write
                 while outbox:
+                    quietly = outbox[0] is quiet
                     data: bytes | memoryview = pack(outbox.popleft())
                     if outbox:
+                        quietly = False
                         data = b"".join(
                             [data, *(pack(outbox.popleft()) for _ in range(len(outbox)))]
                         )
-                    while (written := write(data)) < len(data):
+                    while (written := write(data, quietly)) < len(data):
                         data = memoryview(data)[written:]
                         self._room_poller.poll()
             finally:

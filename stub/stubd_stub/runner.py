@@ -29,6 +29,7 @@ from stubd_stub.batch import Batch
 from stubd_stub.before_numpy import changes_noted
 from stubd_stub.connection import ProxyConnection
 from stubd_stub.context import context, current_batch
+from stubd_stub.express import ExpressAnswers
 from stubd_stub.forks import Forks
 from stubd_stub.inheritance import Inheritance
 from stubd_stub.link import Message
@@ -47,6 +48,7 @@ _SPAWNING_MODULES = {
     for package in ("multiprocessing", "multiprocess")
     for method in ("spawn_posix", "forkserver")
 }
+_BATCHES = messages.EXECUTE, messages.EXPRESS
 _TICK_SECONDS = 0.5
 _TRIM_NS = 2_000_000_000
 _IDLE, _EXECUTING = StubState.IDLE, StubState.EXECUTING  # an enum is slow to look into
@@ -65,10 +67,11 @@ class Runner:
         self._link = link = connection.link
         self._health = link.channel.health
         self._tickets = link.channel.descriptors.tickets
+        self._express = ExpressAnswers(link)
         self._work: deque[Message] = deque()
         self._overlap = self._known_async = False
         self._next_trim_ns = self._idle_ticks = 0
-        for kind in messages.LOAD, messages.INITIALIZE, messages.EXECUTE, messages.FINALIZE:
+        for kind in messages.LOAD, messages.INITIALIZE, *_BATCHES, messages.FINALIZE:
             link.handlers[kind] = self._work.append
         for kind in messages.SEQUENCE_EXPIRED, messages.SET_THREADS, messages.FORK:
             link.handlers[kind] = self._work.append
@@ -125,8 +128,8 @@ class Runner:
         self._report_initialized()
         work = self._work
         while (message := work.popleft() if work else self._next_work())[0] != messages.FINALIZE:
-            if message[0] == messages.EXECUTE:
-                self._execute(message[1], message[2])
+            if message[0] in _BATCHES:
+                self._execute(message[1], message[0] == messages.EXPRESS)
             elif message[0] == messages.SET_THREADS:
                 _set_threads(message[1])
             else:
@@ -172,7 +175,8 @@ class Runner:
                 self._link.spinner.rest()
         return work.popleft()
 
-    def _execute(self, key: int, records: tuple[Any, ...]) -> None:
+    def _execute(self, records: tuple[Any, ...], is_express: bool) -> None:
+        key = records[0][0]
         if not take_count(self._tickets):
             self._link.send((messages.SKIPPED, key))
             return
@@ -191,7 +195,7 @@ class Runner:
         except BaseException as error:
             _fail(batch, error)
         returned = None
-        self._conclude(batch)
+        self._conclude(batch, is_express)
 
     def _execute_async(self, batch: Batch, coroutine: Coroutine[Any, Any, object]) -> None:
         if not self._known_async:
@@ -208,13 +212,17 @@ class Runner:
             _fail(batch, error)
         self._conclude(batch)
 
-    def _conclude(self, batch: Batch) -> None:
+    def _conclude(self, batch: Batch, is_express: bool = False) -> None:
         done = batch.conclude()
         del context.running[batch.key]
         now_ns = done[4][3]
         if not context.running:
             self._health.enter(_IDLE, now_ns)
-        self._link.send(done)
+        if is_express:
+            has_more_work = bool(self._work) and self._work[0][0] in _BATCHES
+            self._express.send(done, len(batch.request_keys), has_more_work)
+        else:
+            self._link.send(done)
         if self._device.dropped:
             self._device.release_dropped()
         if now_ns > self._next_trim_ns:

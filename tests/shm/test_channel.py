@@ -25,6 +25,19 @@ def is_readable(descriptor):
     return bool(select.select([descriptor], [], [], 0)[0])
 
 
+def test_what_is_written_quietly_comes_with_the_next_write_or_when_asked_for(descriptors):
+    stub, proxy = (Channel(descriptors, proxy_side=side) for side in (False, True))
+    stub.writer.write(b"a", quietly=True)
+    assert not is_readable(proxy.reader.filled)
+    stub.writer.write(b"b")
+    assert proxy.reader.read() == b"ab"
+    stub.writer.write(b"c", quietly=True)
+    proxy.reader.expect_quiet()
+    assert proxy.reader.read() == b"c"
+    stub.writer.write(bytes(RING_BYTES + 1), quietly=True)  # a full ring must wake the reader
+    assert is_readable(proxy.reader.filled)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_ring_gives_back_its_bytes_in_order_however_the_sides_interleave(descriptors, seed):
     chance = random.Random(seed)

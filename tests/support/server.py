@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,7 @@ class Server:
         self.repository, self.scratch = repository, scratch
         scratch.mkdir(parents=True, exist_ok=True)
         self.env = os.environ | {"TEST_SCRATCH": str(scratch), "XDG_STATE_HOME": str(scratch)}
+        self.env.setdefault("STUBD_FRONT_ENDS", "0")  # the default depends on the machine
         self.env |= env or {}
         self._log_file = scratch / "server.log"
         self._clients = ExitStack()
@@ -103,6 +104,26 @@ class Server:
     def stubs(self):
         return [child for child in psutil.Process(self.pid).children() if is_stub(child)]
 
+    def front_ends(self):
+        children = psutil.Process(self.pid).children()
+        return [child for child in children if runs_module(child, "stubd.front_ends.main")]
+
+    def socket_owners(self):
+        """The processes that serve clients' connections."""
+        return self.front_ends() or [psutil.Process(self.pid)]
+
+    def limit_socket_owners(self, resource, most):
+        for process in self.socket_owners():
+            process.rlimit(resource, (most, most))
+
+    def has_connections(self):
+        sockets = (each for process in self.socket_owners() for each in process.net_connections())
+        return any(each.status == "ESTABLISHED" for each in sockets)
+
+    def converters(self):
+        family = psutil.Process(self.pid).children(recursive=True)
+        return [each for each in family if runs_module(each, "stubd.protocols.converter")]
+
     def segments(self):
         return list(Path("/dev/shm").glob(f"stubd-segment-{self.pid}-*"))
 
@@ -144,6 +165,25 @@ def is_stub(process):
         return process.cmdline()[:1] == ["stubd-stub"]
     except psutil.NoSuchProcess:
         return False
+
+
+def runs_module(process, module):
+    try:
+        return module in process.cmdline()
+    except psutil.NoSuchProcess:
+        return False
+
+
+@contextmanager
+def suspended(*processes):
+    try:
+        for process in processes:
+            process.suspend()
+            wait_until(lambda p=process: p.status() == psutil.STATUS_STOPPED, "a process to stop")
+        yield
+    finally:
+        for process in processes:
+            process.resume()
 
 
 def is_alive(process):

@@ -181,6 +181,11 @@ def configure_log(settings: Settings) -> None:
     handler = LogWriter(open_log(settings.log_file), backlog)
     handler.setFormatter(_Formatter(settings))
     handler.addFilter(wanted)
+    take_over_logging(handler)
+
+
+def take_over_logging(handler: logging.Handler) -> None:
+    """Gives the handler, and no other, every entry of stubd and of the libraries that it uses."""
     log.setLevel(logging.DEBUG)
     for logger in log, logging.getLogger("asyncio"), logging.getLogger("opentelemetry"):
         logger.handlers = [handler]

@@ -91,6 +91,9 @@ class _Server:
 
     host: Annotated[str, "the address for HTTP, gRPC and metrics alike"] = "127.0.0.1"
     id: Annotated[str, "the name in the server's metadata"] = "stubd"
+    front_ends: Annotated[
+        int | None, "processes that serve clients' connections; the default follows the cores"
+    ] = None
     exit_timeout_secs: Annotated[float, "how long requests may take to drain at exit"] = 30.0
     api_keys_file: Annotated[Path | None, "keys, one a line, of which a client must send one"] = (
         None

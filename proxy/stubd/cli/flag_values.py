@@ -120,6 +120,7 @@ def _add_restriction(keys: dict[str, ApiKey], text: str) -> None:
 _BY_TYPE: dict[Any, tuple[str, Callable[..., Any]]] = {
     bool: ("BOOL", _boolean),
     int: ("N", _count),
+    int | None: ("N", _count),
     float: ("N", _number),
     str: ("TEXT", str),
     Path | None: ("PATH", lambda text: _path(text) if text else None),

@@ -31,6 +31,7 @@ _HEADINGS = (
     *("Requests", "Queue", "Memory", "Shared", "Restarts", "Last crash"),
 )
 _TRAFFIC_HEADINGS = "Last minute", "Requests/s", "Errors", "p50 ms", "p99 ms", "Batch size"
+_FRONT_END_HEADINGS = "Front end", "State", "Pid", "Up", "Connections", "In flight", "Restarts"
 _STYLES = {
     **dict.fromkeys([*SERVING_STATES, "healthy"], "green"),
     **dict.fromkeys([*FAULTY_STATES, "unavailable", "degraded", "hung"], "bold red"),
@@ -117,6 +118,9 @@ def _show_server(screen: Screen, server: dict[str, Any]) -> None:
     if busy := [model for model in serving if model.get("requests_per_second")]:
         screen.line()
         screen.table(_TRAFFIC_HEADINGS, map(_traffic_cells, busy), leading=2)
+    if server["front_ends"]:
+        screen.line()
+        screen.table(_FRONT_END_HEADINGS, map(_front_end_cells, server["front_ends"]), leading=3)
     if notes := list(_notes(server, [*models, *upstream_models])):
         screen.line()
     for note in notes:
@@ -148,6 +152,19 @@ def _traffic_cells(model: dict[str, Any]) -> list[Text | str]:
         figure(model["requests_per_second"]),
         text(model["errors"], "red" if model["errors"] else ""),
         *(figure(model[key]) for key in ("p50_ms", "p99_ms", "mean_batch_size")),
+    ]
+
+
+def _front_end_cells(front_end: dict[str, Any]) -> list[Text | str]:
+    seconds, restarts = front_end["uptime_seconds"], front_end["restarts"]
+    return [
+        str(front_end["number"]),
+        _state(front_end["state"]),
+        str(front_end["pid"] or "-"),
+        "-" if seconds is None else duration(seconds),
+        str(front_end["connections"]),
+        str(front_end["in_flight"]),
+        text(restarts, "yellow" if restarts else ""),
     ]
 
 

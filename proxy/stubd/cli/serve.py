@@ -12,19 +12,16 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import gc
 import os
 import signal
 
+from stubd.base.collector import collect_rarely
 from stubd.base.errors import ServingError, trying_to
 from stubd.base.log import configure_log, log
 from stubd.base.settings import Settings
 from stubd.base.settings_checks import unguarded_apis
 from stubd.base.tasks import unless
 from stubd.cli.serve_flags import add_serve_flags, settings_from
-from stubd_shm.malloc import keep_freed_memory
-
-_COLLECT_SECONDS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,11 +72,7 @@ async def _serve(settings: Settings) -> int:
             return 1
         for name in sorted({*settings.debug} - {each.name for each in runtime.repository.entries}):
             log.warning(f"--debug names '{name}', but there is no such model yet")
-        gc.freeze()  # imported objects never die
-        keep_freed_memory()
-        # Dead stubs, models and connections are cycles, too few to set off a collection.
-        while await unless(told_to_stop, asyncio.sleep(_COLLECT_SECONDS, True)):
-            gc.collect()
+        await unless(told_to_stop, collect_rarely())
         return 0
     finally:
         await runtime.stop()

@@ -24,6 +24,7 @@ _WITHOUT_EFFECT = (
     "log_",
     "access_log",
     "debug",
+    "front_ends",
 )
 _KEYWORDS = [
     name

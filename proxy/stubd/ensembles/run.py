@@ -118,7 +118,7 @@ class Run:
         """Whether the steps after a streaming one have enough of its responses to work on."""
         budget, gates = self._ensemble.gateway.budget, self._ensemble.gates
         buffered = self.flow.buffered.get(step.index, 0)
-        is_short = budget.used > budget.limit
+        is_short = budget.total > budget.limit
         is_gated = gates and any(gate.waiting for gate in gates)
         return buffered > (0 if is_short or is_gated else self._ensemble.most_buffered)
 

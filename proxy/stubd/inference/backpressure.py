@@ -43,7 +43,7 @@ class _Reader:
             self._last_read = now
         if backlog <= settings.stream_buffer_bytes:
             return not request.is_throttled()
-        if holds_up_others and max(budget.used, backlog) < budget.limit // 2:
+        if holds_up_others and max(budget.total, backlog) < budget.limit // 2:
             return True
         if holds_up_others and now - self._last_read >= 2 * _HELD_UP_SECONDS:
             reason = (

@@ -19,10 +19,15 @@ class Budget:
         self.limit = limit
         self.used = 0
 
+    @property
+    def total(self) -> int:
+        """What the whole server uses. With front ends, `used` is only this process's part."""
+        return self.used
+
     def check_room(self, size: int) -> None:
-        if self.used + size > self.limit:
+        if (total := self.total) + size > self.limit:
             raise ServingError(
-                f"no room for {size} more bytes: requests under way hold {self.used} of "
+                f"no room for {size} more bytes: requests under way hold {total} of "
                 f"{self.limit} (--max-bytes-in-flight)",
                 Code.OVERLOADED,
             )

@@ -20,6 +20,7 @@ from stubd.base.tasks import Progress
 from stubd.config.reading import read_labels
 from stubd.inference.envelope import SEQUENCE_START
 from stubd.inference.gateway import ModelInfo
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request, Response
 from stubd.inference.signature import Signature, TensorSpec
 from stubd.inference.statistics import Statistics
@@ -52,6 +53,7 @@ class Model(ABC):
     info: ModelInfo
     takes_device_inputs = False
     may_be_cached = True
+    passes_inputs_on = False  # to a stub, as they came; see `ModelInfo.takes_packed`
 
     def __init__(self, name: str, version: int, folder: Path, namespace: str = "") -> None:
         self.name = name
@@ -95,6 +97,9 @@ class Model(ABC):
             {key: value.string_value for key, value in self.config.parameters.items()},
             self.may_be_cached,
             self.takes_device_inputs,
+            self.passes_inputs_on
+            and not (self.signature.is_open or self.signature.reshapes_inputs)
+            and not self.config.HasField("sequence_batching"),
         )
 
     def owner_of_sequence(self, request: Request) -> Model:
@@ -105,7 +110,8 @@ class Model(ABC):
 
     def infer(self, request: Request) -> None:
         """Checks a request and runs it. If this raises, the gateway ends the request."""
-        self.signature.check(request)
+        if request.packed is None or request.checked_revision != self.info.revision:
+            self.signature.check(request)
         request.model, request.served_by = self.info, self
         request.received_ns = monotonic_ns()
         self.in_flight += 1
@@ -118,6 +124,10 @@ class Model(ABC):
         if self.inherited_sequences and request.envelope.flags & SEQUENCE_START:
             # The request was not refused, so from here on its id means a new sequence.
             self.inherited_sequences.pop(request.envelope.correlation_id, None)
+
+    def take_parcel(self, parcel: Parcel) -> int:
+        """Takes as many of its first requests as can skip the queue, and says how many that is."""
+        return 0
 
     def conclude(self, request: Request, response: Response) -> None:
         self.in_flight -= 1

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Tensor = tuple[str, str, tuple[int, ...], bytes | memoryview]
 
 _next_key = itertools.count(1).__next__
+_NO_BLOCKS: Mapping[tuple[int, int], memoryview] = {}
 
 
 class Response:
@@ -61,6 +62,7 @@ class Request:
 
     __slots__ = (
         "batch_shape",
+        "blocks",
         "deadline_ns",
         "device_outputs",
         "ended",
@@ -79,6 +81,7 @@ class Request:
         "level",
         "may_be_on_device",
         "model",
+        "packed",
         "received_ns",
         "rows",
         "sample",
@@ -91,6 +94,7 @@ class Request:
     is_from_warm_up = False  # so it waits for a model that anybody is loading
     refusal_of_streams = ""  # for a request that takes only one response: the error, with {name}
     has_counted_strings = False  # its BYTES inputs are known to fill their shapes
+    checked_revision = 0  # of the model whose signature a `packed` request is known to fit
 
     def __init__(self) -> None:
         # What was asked.
@@ -102,6 +106,10 @@ class Request:
         self.may_be_on_device = False  # its inputs
         self.device_outputs: DeviceOutputs = ()
         self.trace: Any = None
+        # Its record for a stub, if a front end has packed that, and the blocks which that names.
+        # Reading `id` or `inputs` unpacks the record, and sets this to None.
+        self.packed: bytes | None = None
+        self.blocks: Mapping[tuple[int, int], memoryview] = _NO_BLOCKS
         self.form = ""  # if set, equal only where `form_of` is: it spares working that out
 
         # How it is getting on.
@@ -127,6 +135,14 @@ class Request:
     def was_accepted(self) -> bool:
         """False if the request was refused: there is no such model, or the inputs do not fit."""
         return bool(self.received_ns)
+
+    def as_record(self, key: int, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        """The request as an EXECUTE message has it (stubd_shm/messages.py)."""
+        outputs, parameters, sequence, flags, _, timeout_us = self.envelope[:6]
+        extras = None
+        if parameters or sequence or flags or timeout_us or self.trace:
+            extras = sequence, flags, timeout_us, parameters, self.trace and self.trace.context
+        return key, self.id, tensors, outputs, extras, self.device_outputs
 
     def check_can_take(self, model: ModelInfo) -> None:
         """Raises if the model may give several responses, and the request takes only one."""

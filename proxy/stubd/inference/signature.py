@@ -112,6 +112,13 @@ class Signature:
         self._plans = Memo[Hashable, _Plan]()
         self.output_shapes = Memo[Description, Shape]()  # as declared
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_plans": Memo(), "output_shapes": Memo()}  # for a front end
+
+    @property
+    def reshapes_inputs(self) -> bool:
+        return any(spec.reshape is not None for spec in self.inputs.values())
+
     def check(self, request: Request) -> None:
         """Refuses a request that does not fit; else counts its rows and applies `reshape`."""
         form, inputs = request.form or form_of(request), request.inputs

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise, product
 from operator import add
 from typing import Any
 
 from stubd.base.errors import ModelError, Rejection, ServingError
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request
 from stubd.inference.traffic import LastMinute, Latencies, Totals
 from stubd_shm.codes import Code
@@ -56,6 +57,18 @@ class Statistics:
             for watcher, request in product(self.watchers, requests):
                 watcher(request, times)
 
+    def record_parcel(self, parcel: Parcel, batches: Sequence[Times], now_ns: int) -> int:
+        """Counts batches of a parcel, whose requests all succeeded. Returns how long they ran."""
+        if now_ns >= self.slice_end_ns:
+            self.begin_slice(now_ns)
+        each, rows, count = parcel.batch_size, parcel.batch_size * parcel.rows, len(batches)
+        sums = list(map(sum, zip(*batches, strict=True)))
+        self._add((rows, each), count, sums)
+        self.queue_ns += (sums[0] - count * parcel.received_ns) * each
+        self.rows, self.last_ns = self.rows + count * rows, now_ns
+        self.recent_ns.extend([now_ns - parcel.received_ns] * (count * each))
+        return int(sums[-1] - sums[0])
+
     def record_failure(self, error: ServingError | None, took_ns: int) -> None:
         """`error` is None for a stream that ended well after it had sent an error."""
         self.failures[_failure_reason(error)] += 1
@@ -83,10 +96,12 @@ class Statistics:
 
     def _add_up(self, size: tuple[int, int]) -> None:
         recent = self._recent.pop(size)
-        self._executions += len(recent)
-        self._executed_rows += len(recent) * size[0]
-        more = len(recent), *map(sum, zip(*recent, strict=True))
-        self._sums[size] = list(map(add, self._sums[size], more))
+        self._add(size, len(recent), map(sum, zip(*recent, strict=True)))
+
+    def _add(self, size: tuple[int, int], executions: int, sums: Iterable[int]) -> None:
+        self._executions += executions
+        self._executed_rows += executions * size[0]
+        self._sums[size] = list(map(add, self._sums[size], (executions, *sums)))
 
     @property
     def _batches(self) -> dict[tuple[int, int], list[int]]:

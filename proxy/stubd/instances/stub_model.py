@@ -15,6 +15,7 @@ from stubd.config.backends import effective_config
 from stubd.config.checks import check_config
 from stubd.config.limits import Limits
 from stubd.config.placement import Placement, place_instances
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request
 from stubd.inference.status import ModelStatus
 from stubd.instances.autoscaler import Autoscaler
@@ -135,6 +136,12 @@ class StubModel(StubOwner):
         if self.limits.isolates_errors:
             request.keeps_inputs = True
         self.dispatcher.submit(request)
+
+    def take_parcel(self, parcel: Parcel) -> int:
+        is_watched = self.layers or self.statistics.watchers or self.pool.needs_attention
+        if is_watched or self.decoupled or self.limits.isolates_errors or self.limits.requests:
+            return 0
+        return self.dispatcher.stage(parcel)
 
     def problem(self) -> str | None:
         return self.pool.problem()

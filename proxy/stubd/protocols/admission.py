@@ -34,11 +34,12 @@ class Admission:
     def admit(self, connection: ClientConnection) -> str | None:
         """Closes idle connections to make room. Gives the reason if there is still none."""
         self.admitted.add(connection)
+        self._count(connection, 1)
         # The kernel gives out the lowest free number, so all below this one are in use.
         if connection.descriptor >= _usable_descriptors() >= self._open_descriptors():
             self.count_descriptors()
         if reason := self.make_room():
-            self.admitted.remove(connection)
+            self.forget(connection)
             self._refused[connection] = None
             if len(self._refused) > _MOST_REFUSED:
                 # Not one that has just been greeted: see `GrpcConnection._is_greeting`.
@@ -50,13 +51,15 @@ class Admission:
         return reason
 
     def forget(self, connection: ClientConnection) -> None:
-        self.admitted.discard(connection)
+        if connection in self.admitted:
+            self.admitted.remove(connection)
+            self._count(connection, -1)
         self.idle.pop(connection, None)
         self._refused.pop(connection, None)
 
-    def make_room(self) -> str | None:
+    def make_room(self, arriving: int = 0) -> str | None:
         """Closes the longest idle connections. Names the limit that is exceeded even so."""
-        while (reason := self._exceeded_limit()) and self.idle:
+        while (reason := self._exceeded_limit(arriving)) and self.idle:
             connection, _ = self.idle.popitem(last=False)
             if connection in self.admitted:
                 connection.close_if_idle()
@@ -73,11 +76,17 @@ class Admission:
     def _open_descriptors(self) -> int:
         return self._other_descriptors + len(self.admitted)
 
-    def _exceeded_limit(self) -> str | None:
-        count = len(self.admitted)
-        if count > (most := self._settings.max_connections):
+    def _count(self, connection: ClientConnection, change: int) -> None:
+        """Notes that a connection has come or gone. A front end tells the other processes."""
+
+    def _in_whole_server(self) -> int:
+        return len(self.admitted)
+
+    def _exceeded_limit(self, arriving: int) -> str | None:
+        if self._in_whole_server() + arriving > (most := self._settings.max_connections):
             return f"the server has {most} connections, and none is idle (--max-connections)"
-        if count > _FEWEST_CONNECTIONS and self._open_descriptors() > _usable_descriptors():
+        is_few = len(self.admitted) + arriving <= _FEWEST_CONNECTIONS
+        if not is_few and self._open_descriptors() + arriving > _usable_descriptors():
             most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
             return f"the server is near its limit of {most} file descriptors (ulimit -n)"
         return None

@@ -31,15 +31,24 @@ TENSOR_ALIGNMENT = 64
 
 
 class Frontend:
-    def __init__(self, settings: Settings, gateway: Gateway, memory: TensorMemory) -> None:
+    """Each process that serves clients has one of these."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        gateway: Gateway,
+        memory: TensorMemory,
+        regions: Regions,
+        admission: Admission | None = None,
+    ) -> None:
         self.settings = settings
         self.gateway = gateway
         self.memory = memory
         self.loop = asyncio.get_running_loop()
-        self.regions = Regions(settings, memory)
+        self.regions = regions
         self.http_decoded, self.grpc_decoded = DecodeCache(), DecodeCache()
         self.converter = Converter(lambda size: self.body_buffer(size, 0))
-        self.admission = Admission(self.settings)
+        self.admission = admission or Admission(settings)
         self.keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
         self.slicer = Slicer()
         self.access_log = AccessLog(settings, self.loop) if settings.access_log else None
@@ -69,7 +78,7 @@ class Frontend:
         if self.is_closed:
             raise shutting_down()
         # Small requests and answers are counted unchecked. This is where they meet the limit.
-        if self.budget.used > self.budget.limit:
+        if self.budget.total > self.budget.limit:
             self.budget.check_room(0)
 
     def model_to_run(self, name: str, version: str) -> ModelInfo | None:

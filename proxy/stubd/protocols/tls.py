@@ -20,21 +20,22 @@ from stubd.protocols.frontend import STALLED_REQUEST_SECONDS
 
 _RECORD_BYTES = 16 << 10  # OpenSSL takes one record whole or not at all
 _STEP_BYTES = 256 << 10
+_ALPN = {"http": "http/1.1", "grpc": "h2"}
 
 Bytes = bytes | bytearray | memoryview
 
 
-def tls_context(settings: Settings, name: str, protocol: str) -> ssl.SSLContext | None:
-    """The TLS settings of the "http" or "grpc" port. `protocol` is what ALPN calls it."""
+def tls_context(settings: Settings, name: str) -> ssl.SSLContext | None:
+    """The TLS settings of the port with this name, or None if it has no TLS."""
 
     def setting(suffix: str) -> str:
         return str(getattr(settings, f"{name}_{suffix}") or "")
 
-    if not setting("use_ssl"):
+    if name not in _ALPN or not setting("use_ssl"):
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.options |= ssl.OP_NO_RENEGOTIATION  # so a write never has to wait for a read
-    context.set_alpn_protocols([protocol])
+    context.set_alpn_protocols([_ALPN[name]])
     try:
         context.load_cert_chain(setting("server_cert"), setting("server_key"), password="")
         if setting("use_ssl_mutual"):

@@ -44,6 +44,7 @@ class Catalog:
         self._first_loads: dict[str, asyncio.Future[None]] = {}  # by name; requests wait for these
         self._loads: dict[asyncio.Task[None], Entry] = {}
         self.started = self.stopping = False
+        self.on_published: Callable[[], None] = lambda: None  # for the front ends
 
     @property
     def entries(self) -> list[Entry]:
@@ -113,6 +114,7 @@ class Catalog:
 
     def publish(self) -> None:
         """Makes a change of the loaded models visible, to clients and to ensembles."""
+        self.on_published()
         self.serving = {}
         for entry in () if self._settings.model_namespacing else self.entries:
             for model in entry.models.values():  # lowest version first

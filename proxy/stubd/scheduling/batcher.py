@@ -47,6 +47,10 @@ class Batcher(ABC):
     @abstractmethod
     def waiting(self) -> list[Request]: ...
 
+    def full_batch_of(self, rows: int) -> int:
+        """How many equal requests of `rows` rows may now run as a batch without queueing, or 0."""
+        return 0
+
     # The rest matters only where requests are tied to seats.
 
     def finish(self, batch: Sequence[Request], again: Collection[int], now_ns: int) -> list[Ending]:

@@ -15,6 +15,7 @@ from stubd.base.tasks import once_a_turn
 from stubd.config.limits import Limits
 from stubd.config.placement import Placement
 from stubd.inference.model import Model
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request, fail_all
 from stubd.inference.statistics import Times
 from stubd.scheduling.alarm import Alarms
@@ -24,6 +25,7 @@ from stubd.scheduling.dynamic import DynamicBatcher
 from stubd.scheduling.grouping import grouping_for
 from stubd.scheduling.limiter import Claim, RateLimiter
 from stubd.scheduling.ordering import Ordering
+from stubd.scheduling.parcels import share_out
 from stubd.scheduling.quarantine import Quarantine
 from stubd.scheduling.queue import timed_out
 from stubd.scheduling.sequence import SequenceBatcher
@@ -107,6 +109,18 @@ class Dispatcher:
         if request.from_model and self._is_limited:
             self._calls.append(request)
         self.wake()
+
+    def stage(self, parcel: Parcel) -> int:
+        """Gives a parcel's first requests straight to stubs, and says how many."""
+        if self._is_limited or self._prepares or self._quarantine.suspects or self._reserved:
+            return 0
+        parcel.batch_size = self.batcher.full_batch_of(parcel.rows)
+        if not 0 < parcel.batch_size <= len(parcel.keys):
+            return 0
+        parcel.received_ns = monotonic_ns()
+        self._seats.rotate(-1)
+        self.wake()
+        return share_out(parcel, self._seats)
 
     def withdraw(self, request: Request) -> None:
         self._quarantine.waiting.remove(request)

@@ -26,6 +26,7 @@ class DynamicBatcher(Batcher):
         self._max_rows: int = config.max_batch_size if settings is not None else 0
         settings = config.dynamic_batching if settings is None else settings
         self._queue = RequestQueue(settings)
+        self._has_priorities = bool(settings.priority_levels)
         self._ragged = ragged_inputs(config)
         self._preferred = frozenset(settings.preferred_batch_size or [self._max_rows])
         self._has_preferred = self._preferred != {self._max_rows}  # which is the default
@@ -96,6 +97,15 @@ class DynamicBatcher(Batcher):
 
     def waiting(self) -> list[Request]:
         return list(self._queue)
+
+    def full_batch_of(self, rows: int) -> int:
+        """Such a batch passes no waiting request, except those that wait for a batch to fill."""
+        if self._has_priorities or self._has_preferred or self._ragged or self._is_selective:
+            return 0
+        if not self._max_rows:
+            return 0 if self.size else 1
+        is_behind = self.size and (self._mixed or self._rows >= self._max_rows)
+        return 0 if is_behind or self._max_rows % rows else self._max_rows // rows
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self._queue)

@@ -56,7 +56,13 @@ def _fingerprints(request: Request) -> tuple[int, ...]:
 
 
 def _hash_inputs(request: Request, checksum: Callable[[Any], int]) -> int:
-    return hash(frozenset((*tensor[:3], checksum(tensor[3])) for tensor in request.inputs))
+    """Hashes only numbers, whose hashes are the same in a front end as in the core."""
+    return hash(
+        frozenset(
+            (zlib.crc32(f"{name} {datatype}".encode(errors="replace")), shape, checksum(data))
+            for name, datatype, shape, data in request.inputs
+        )
+    )
 
 
 def _leading_checksum(data: Any) -> int:

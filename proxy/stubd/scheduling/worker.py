@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request
 from stubd.scheduling.limiter import Claim
 
@@ -15,6 +16,7 @@ class Worker(Protocol):
     concurrency: int  # batches that it can run at once
     slots: int  # batches that it may be given to run now; 0 while it takes no work
     depth: int  # the same, with those that may be staged behind them
+    batch_ns: int  # how long a batch has lately taken
 
     @property
     def batches(self) -> Mapping[int, Any]:
@@ -28,6 +30,9 @@ class Worker(Protocol):
     def is_busy(self) -> bool: ...
 
     def start(self, batch: Sequence[Request]) -> None: ...
+
+    def start_parcel(self, parcel: Parcel, start: int, end: int) -> None:
+        """Starts the requests with these indexes, in batches of the parcel's `batch_size`."""
 
     def flush(self) -> None: ...
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import reprlib
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from stubd.base.errors import ServingError, shutting_down
@@ -13,6 +14,7 @@ from stubd.config.as_json import to_dict
 from stubd.config.overrides import FILE_PREFIX, Override
 from stubd.inference.gateway import ModelInfo
 from stubd.metrics.collector import Collector
+from stubd.protocols.regions.registry import Regions
 from stubd.repository.repository import Repository
 from stubd.stubs.supervisor import Supervisor
 from stubd.tracing.tracer import Tracer
@@ -46,7 +48,12 @@ class Controls:
     """`Gateway.control` calls these methods by name."""
 
     def __init__(
-        self, repository: Repository, supervisor: Supervisor, metrics: Collector, tracer: Tracer
+        self,
+        repository: Repository,
+        supervisor: Supervisor,
+        metrics: Collector,
+        tracer: Tracer,
+        regions: Regions,
     ) -> None:
         self.told_to_stop = asyncio.Event()
         self._repository = repository
@@ -54,6 +61,18 @@ class Controls:
         self._settings = supervisor.settings
         self._metrics = metrics
         self._tracer = tracer
+        self._regions = regions
+        self.register_region = regions.register
+        self.register_cuda_region = regions.register_cuda
+        self.unregister_region = regions.unregister
+        self.on_log_settings: Callable[[], Awaitable[None]] | None = None  # tells the front ends
+
+    async def is_live(self) -> bool:
+        """A front end asks this for a probe, so that the probe fails while the core is hung."""
+        return True
+
+    async def region_status(self, name: str, kind: str) -> list[dict[str, Any]]:
+        return self._regions.status(name, kind)
 
     async def is_ready(self) -> bool:
         return await self._repository.is_ready()
@@ -161,5 +180,7 @@ class Controls:
         if "log_verbose_level" in changes:
             for stub in self._supervisor.stubs:
                 stub.set_verbose()
+        if "log_format" in changes and self.on_log_settings is not None:
+            await self.on_log_settings()
         current = {key: getattr(settings, field) for key, (field, _) in _LOG_SETTINGS.items()}
         return {"log_file": str(settings.log_file or ""), **current}

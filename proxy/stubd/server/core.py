@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from stubd.base.kernel import require_kernel_support
 from stubd.base.settings import Settings
+from stubd.inference.budget import Budget
 from stubd.inference.cache import ResponseCache
 from stubd.inference.model import Model
 from stubd.memory.tensor_memory import TensorMemory
 from stubd.metrics.collector import Collector
+from stubd.protocols.regions.registry import Regions
 from stubd.repository.on_demand import OnDemandRepository
 from stubd.repository.repository import Repository
 from stubd.server.controls import Controls
@@ -24,12 +26,19 @@ MakeRepository = Callable[[Supervisor, Callable[[Model], None]], Repository]
 class Core:
     """The models and their gateway. Make it inside a running event loop, and always `close` it."""
 
-    def __init__(self, settings: Settings, make_repository: MakeRepository | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        make_repository: MakeRepository | None = None,
+        budget: Budget | None = None,
+    ) -> None:
         require_kernel_support()
         self._tracer = Tracer(settings.trace_config)
         self._cache = ResponseCache.configured_by(settings)
         self.memory = TensorMemory(asyncio.get_running_loop(), settings.cuda_memory_pool_byte_size)
-        self.gateway = gateway = LocalGateway(settings, self.memory.gpu, self._tracer)
+        self.regions = Regions(settings, self.memory)
+        budget = budget or Budget(settings.max_bytes_in_flight)
+        self.gateway = gateway = LocalGateway(settings, budget, self.memory.gpu, self._tracer)
         self.supervisor = supervisor = Supervisor(settings, self.memory, gateway)
         self._metrics = Collector(
             settings, self.memory, self._cache, supervisor.custom_metrics, supervisor.gpu_sampler
@@ -37,7 +46,9 @@ class Core:
         make_repository = make_repository or _usual_repository
         # Models call each other through the gateway, so it is made first and connected last.
         self.repository = gateway.repository = make_repository(supervisor, self._add_layers)
-        gateway.controls = Controls(self.repository, supervisor, self._metrics, self._tracer)
+        gateway.controls = Controls(
+            self.repository, supervisor, self._metrics, self._tracer, self.regions
+        )
 
     def close(self) -> None:
         self._tracer.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from stubd.base.errors import ServingError
@@ -11,6 +11,7 @@ from stubd.base.settings import Settings
 from stubd.inference.budget import Budget
 from stubd.inference.gateway import ModelInfo, Operation
 from stubd.inference.model import Model
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request
 from stubd.memory.gpu_memory import GpuMemory
 from stubd.repository.catalog import StillLoading
@@ -38,8 +39,8 @@ class LocalGateway:
     repository: Repository
     controls: Controls
 
-    def __init__(self, settings: Settings, gpu: GpuMemory, tracer: Tracer) -> None:
-        self.budget = Budget(settings.max_bytes_in_flight)
+    def __init__(self, settings: Settings, budget: Budget, gpu: GpuMemory, tracer: Tracer) -> None:
+        self.budget = budget
         self._settings = settings
         self._gpu = gpu
         self._tracer = tracer
@@ -81,6 +82,15 @@ class LocalGateway:
             return model.infer(request)
         except Exception as error:
             return request.cancel(as_serving_error(error))
+
+    def submit_parcel(self, parcel: Parcel, name: str, version: str) -> int:
+        model = self.repository.serving.get((name, version))
+        if model is None or model.info.revision != parcel.revision or name in self._waiting:
+            return 0
+        return model.take_parcel(parcel)
+
+    def when_queued(self, action: Callable[[], object]) -> None:
+        action()
 
     async def control(self, operation: Operation, *arguments: Any) -> Any:
         return await getattr(self.controls, operation)(*arguments)

@@ -6,6 +6,10 @@ import resource
 
 from stubd.base.errors import shutting_down
 from stubd.base.settings import Settings
+from stubd.front_ends.pool import FrontEnds, front_end_count
+from stubd.front_ends.process import Shared
+from stubd.front_ends.tallies import SharedBudget, Tallies
+from stubd.protocols.connections import Connections
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.listeners import Listeners
 from stubd.server.core import Core
@@ -18,11 +22,22 @@ class Runtime:
     def __init__(self, settings: Settings) -> None:
         _allow_all_descriptors()
         self._settings = settings
-        self._core = core = Core(settings)
+        count = front_end_count(settings)
+        tallies = Tallies(count) if count else None
+        budget = SharedBudget(settings.max_bytes_in_flight, tallies, row=0) if tallies else None
+        self._core = core = Core(settings, budget=budget)
         self.repository, self.supervisor = core.repository, core.supervisor
-        self.frontend = Frontend(settings, core.gateway, core.memory)
-        self.listeners = Listeners(self.frontend)
+        self.frontend = Frontend(settings, core.gateway, core.memory, core.regions)
+        self._front_ends: FrontEnds | None = None
+        if tallies is not None:
+            shared = Shared(settings, core.gateway, core.memory, core.regions, tallies)
+            self._front_ends = FrontEnds(shared)
+        self.listeners = Listeners(settings, self._front_ends or Connections(self.frontend))
         self._status = StatusService(core.repository, core.supervisor, self.listeners.urls)
+        if front_ends := self._front_ends:
+            self._status.front_ends = front_ends.status
+            core.repository.on_published = front_ends.on_models_changed
+            core.gateway.controls.on_log_settings = front_ends.on_log_settings
 
     async def start(self) -> bool:
         """Loads the models, and says if all loaded.
@@ -32,7 +47,11 @@ class Runtime:
         """
         await self._status.open()
         await self.listeners.open()
+        if self._front_ends is not None:
+            self._front_ends.start()
         all_loaded = await self.repository.start()
+        if self._front_ends is not None:
+            await self._front_ends.wait_until_ready()
         if all_loaded or not self._settings.exit_on_error:
             await self.listeners.join_shared_ports()
         return all_loaded

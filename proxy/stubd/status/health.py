@@ -20,11 +20,14 @@ def health_of(server: RunningServer) -> dict[str, Any]:
     snapshot = server.snapshot
     models = [_model_health(server, model) for model in snapshot["models"]]
     upstream = snapshot.get("upstream")
+    front_ends = [_front_end_health(server, each) for each in snapshot.get("front_ends", [])]
     if server.hang:
         state = "hung"
     elif snapshot["stage"] != "serving":
         state = snapshot["stage"]
-    elif upstream and (upstream["reason"] or any(map(_is_degraded, upstream["models"]))):
+    elif any(each["state"] in FAULTY_STATES for each in front_ends) or (
+        upstream and (upstream["reason"] or any(map(_is_degraded, upstream["models"])))
+    ):
         state = "degraded"
     else:
         state = "degraded" if any(map(_is_degraded, models)) else "healthy"
@@ -36,6 +39,7 @@ def health_of(server: RunningServer) -> dict[str, Any]:
         "uptime_seconds": _seconds_since(snapshot["started_ns"]),
         "urls": snapshot["urls"],
         "models": models,
+        "front_ends": front_ends,
         "upstream": upstream,
         "gpus": snapshot.get("gpus", []),
     }
@@ -46,6 +50,14 @@ def _is_degraded(model: dict[str, Any]) -> bool:
     if model["state"] in ("loading", "unloading", "cold"):
         return "stalled" in states
     return model["state"] != "ready" or not states.isdisjoint(FAULTY_STATES)
+
+
+def _front_end_health(server: RunningServer, posted: dict[str, Any]) -> dict[str, Any]:
+    front_end = dict(posted)
+    since_ns, pid = front_end.pop("since_ns"), front_end["pid"]
+    if pid and server.shares_our_pids and (found := condition(pid)) != "running":
+        front_end["state"] = found
+    return front_end | {"uptime_seconds": since_ns and _seconds_since(since_ns)}
 
 
 def _model_health(server: RunningServer, model: dict[str, Any]) -> dict[str, Any]:

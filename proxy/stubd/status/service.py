@@ -6,6 +6,7 @@ import asyncio
 import json
 import os
 import time
+from collections.abc import Callable
 
 from stubd.base.errors import ServingError
 from stubd.base.log import log
@@ -17,7 +18,7 @@ from stubd.repository.repository import Repository
 from stubd.status import control, status_segment
 from stubd.status.processes import pid_namespace
 from stubd.status.restarts import Restarts
-from stubd.status.snapshot import model_rows, server_stage, upstream_row
+from stubd.status.snapshot import Row, model_rows, server_stage, upstream_row
 from stubd.status.stalls import StallLog
 from stubd.stubs.crashes import Crash
 from stubd.stubs.supervisor import Supervisor
@@ -49,6 +50,7 @@ class StatusService:
         self._segment: tuple[str, int] | None = None  # name, descriptor
         self._timer: asyncio.TimerHandle | None = None
         self._has_complained = False
+        self.front_ends: Callable[[], list[Row]] = list  # a row for each
         supervisor.crashes.listeners += [self._recorder.record, self._on_crash]
 
     async def open(self) -> None:
@@ -79,6 +81,7 @@ class StatusService:
             "stage": server_stage(self._repository),
             "models": model_rows(self._repository),
             "upstream": upstream_row(self._repository),
+            "front_ends": self.front_ends(),
             "gpus": self._supervisor.memory.gpu.usage(),
         }
 

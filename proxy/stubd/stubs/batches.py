@@ -16,12 +16,14 @@ from typing import Any
 from stubd.base.errors import ModelError, ServingError
 from stubd.base.faults import as_serving_error
 from stubd.inference.backpressure import BackPressure
-from stubd.inference.envelope import PLAIN
+from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request, Response, fail_all
+from stubd.memory.link import Message, places_in
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.scheduling.quarantine import take_sample
 from stubd.scheduling.worker import Seat
-from stubd.stubs.link import Adopted, Link, Message
+from stubd.stubs.express import ExpressLane
+from stubd.stubs.link import Adopted, Link
 from stubd.stubs.supervisor import StubOwner
 from stubd_shm import messages
 from stubd_shm.codes import Code
@@ -35,24 +37,23 @@ _STAGED_NS = 1_000_000
 _MOST_STAGED = 64
 _QUICK_NS = _STAGED_NS // _MOST_STAGED
 _RECALL_SECONDS = 0.02
-_NO_EXTRAS = 0, 0, 0, None, None
 
 
 class Workload(ABC):
     # For what every request reads. CPython is slower on a dict of 30 attributes or more.
     __slots__ = (
         "__dict__",
-        "_batch_ns",
         "_dispatcher",
-        "_plain",
         "_recall_timer",
         "_skips_owed",
         "_takes_work",
         "_unticketed",
         "back_pressure",
+        "batch_ns",
         "batches",
         "concurrency",
         "depth",
+        "express",
         "has_worked",
         "link",
         "model",
@@ -68,8 +69,8 @@ class Workload(ABC):
         self.seat: Seat | None = None
         self.on_worn_out: Callable[[str, str], None] | None = None
 
-        # Sent and not yet done, oldest first: the requests, and the message's records of them.
-        self.batches: dict[int, tuple[Sequence[Request], list[Any]]] = {}
+        # Sent and not yet done, oldest first: the requests, and the places lent for them.
+        self.batches: dict[int, tuple[Sequence[Request], Sequence[tuple[int, ...]]]] = {}
         self.open: dict[int, Request] = {}  # that it has not ended, cancelled ones included
         self.back_pressure = BackPressure(
             model.supervisor.settings,
@@ -86,14 +87,15 @@ class Workload(ABC):
         self._loop = asyncio.get_running_loop()
         self._dispatcher: Dispatcher | None = None
         self._takes_work = False
-        self._plain = PLAIN  # the last envelope that had nothing for the stub but its outputs
-        self._batch_ns = _STAGED_NS  # a running estimate, quick to rise
+        self.batch_ns = _STAGED_NS  # a running estimate, quick to rise
         self._unticketed = self._skips_owed = 0
         self._recall_timer: asyncio.TimerHandle | None = None
+        self.express = ExpressLane(self)
+        link.after_reading = self.express.settle
         link.handlers |= {
             messages.DONE: self._on_done,
             messages.SKIPPED: self._on_skipped,
-            messages.RESPONSE: lambda message: self._respond([message[1:]]),
+            messages.RESPONSE: self._on_response,
             messages.NEED_CREDIT: self._on_need_credit,
         }
 
@@ -119,49 +121,62 @@ class Workload(ABC):
         If that cannot be done, as when memory runs out, the request that was the trouble fails,
         and the others go back to the dispatcher.
         """
-        records: list[Any] = []
+        link = self.link
+        pack = link.channel.pack
+        records: list[bytes] = []
+        loans: list[tuple[int, ...]] = []
         try:
             for request in batch:
                 request.holder = self
                 self.open[request.key] = request
-                inputs: Sequence[Any] = request.inputs
-                if request.extra_inputs:
-                    inputs = [*inputs, *request.extra_inputs]
-                if request.may_be_on_device:
-                    inputs = self.link.lend(inputs, copies=request.keeps_inputs)
-                else:
-                    for tensor in inputs:
-                        if len(tensor[3]) > INLINE_BYTES:
-                            take_sample(request)
-                            inputs = self.link.lend(inputs, copies=request.keeps_inputs)
-                            break
-                envelope, extras = request.envelope, None
-                outputs = envelope.outputs
-                if envelope is not self._plain or request.trace:
-                    extras = (
-                        envelope.correlation_id,
-                        envelope.flags,
-                        envelope.timeout_us,
-                        envelope.parameters,
-                        request.trace and request.trace.context,
-                    )
-                    if extras == _NO_EXTRAS:
-                        self._plain, extras = envelope, None
-                records.append(
-                    (request.key, request.id, inputs, outputs, extras, request.device_outputs)
-                )
-            key = batch[0].key
-            self.link.outbox.append(self.link.channel.pack((messages.EXECUTE, key, records)))
+                record = request.packed
+                if record is None or request.extra_inputs or request.trace or request.keeps_inputs:
+                    record = pack(request.as_record(request.key, self._inputs_of(request, loans)))
+                elif request.blocks:
+                    for place, block in request.blocks.items():
+                        link.lent[place[0]] = block
+                        loans.append(place)
+                records.append(record)
+            link.outbox.append(
+                messages.batch_header(messages.EXECUTE, len(records)) + b"".join(records)
+            )
         except Exception as fault:
             is_one = len(records) < len(batch) and request.key > 0  # a filler is nobody's request
             fail_all([request] if is_one else batch, as_serving_error(fault))
-            return self._return_batch(batch, records)
-        self.batches[key] = batch, records
+            return self._return_batch(batch, loans)
+        self.batches[batch[0].key] = batch, loans
         self._unticketed += 1
         self.requests_taken += len(batch)
         if 0 < self.model.limits.requests <= self.requests_taken:
             self.wear_out("max_requests", f"it has taken {self.requests_taken} (MAX_REQUESTS)")
         return None
+
+    def start_parcel(self, parcel: Parcel, start: int, end: int) -> None:
+        self._unticketed += self.express.start(parcel, start, end)
+        self.requests_taken += end - start
+
+    def on_express_done(self, mean_ns: int) -> None:
+        self._note_duration(mean_ns)
+        if self._has_queue() and self._dispatcher is not None:
+            self._dispatcher.wake()
+        if self.model.progress.waiters:
+            self.model.progress.notify()
+
+    def _inputs_of(self, request: Request, loans: list[tuple[int, ...]]) -> Sequence[Any]:
+        """A request's inputs as a message has them. The places of those lent go to `loans`."""
+        inputs: Sequence[Any] = request.inputs
+        if request.extra_inputs:
+            inputs = [*inputs, *request.extra_inputs]
+        if not request.may_be_on_device:
+            for tensor in inputs:
+                if len(tensor[3]) > INLINE_BYTES:
+                    take_sample(request)
+                    break
+            else:
+                return inputs
+        inputs = self.link.lend(inputs, copies=request.keeps_inputs)
+        loans += places_in(inputs)
+        return inputs
 
     def flush(self) -> None:
         if not self._unticketed:
@@ -169,9 +184,9 @@ class Workload(ABC):
         os.eventfd_write(self.link.channel.descriptors.tickets, self._unticketed)
         self._unticketed = 0
         self.link.flush()
-        if len(self.batches) > self.concurrency and self._recall_timer is None:
+        if len(self.batches) > self.concurrency:
             self._watch_staged()
-        if self._batch_ns < SPIN_NS:
+        if self.batch_ns < SPIN_NS:
             polling = self.model.supervisor.polling
             if self.model.in_flight > 1:
                 polling.rest()
@@ -181,19 +196,19 @@ class Workload(ABC):
     def recall(self) -> None:
         """Takes back the batches not yet started. The stub gets none until it has noticed."""
         self.flush()
+        self.express.unpack()
         unstarted = 0
         while take_count(self.link.channel.descriptors.tickets):
             unstarted += 1
         self._skips_owed += unstarted
         self._recount_room()
         for key in list(islice(reversed(self.batches), unstarted)):
-            batch, records = self.batches.pop(key)
+            batch, loans = self.batches.pop(key)
             self.requests_taken -= len(batch)
-            self._return_batch(batch, records)
+            self._return_batch(batch, loans)
 
-    def _return_batch(self, batch: Sequence[Request], records: list[Any]) -> None:
-        for record in records:
-            self.link.take_back(record[2])
+    def _return_batch(self, batch: Sequence[Request], loans: Sequence[tuple[int, ...]]) -> None:
+        self.link.take_back(loans)
         for request in batch:
             self.open.pop(request.key, None)  # a filler may be in the batch many times
             if request.ended:
@@ -230,33 +245,32 @@ class Workload(ABC):
             return
         self.slots = self.depth = self.concurrency
         if self.concurrency == 1 and self.seat is not None and self.seat.claim is None:
-            self.depth = 1 + min(_STAGED_NS // (self._batch_ns + 1), _MOST_STAGED)
+            self.depth = 1 + min(_STAGED_NS // (self.batch_ns + 1), _MOST_STAGED)
         if self.slots > had_room and self._dispatcher is not None:
             self._dispatcher.wake()
 
     def _watch_staged(self) -> None:
-        first = next(iter(self.batches))
-        self._recall_timer = self._loop.call_later(_RECALL_SECONDS, self._recall_if_slow, first)
+        if self._recall_timer is None:
+            first = next(iter(self.batches))
+            self._recall_timer = self._loop.call_later(_RECALL_SECONDS, self._recall_if_slow, first)
 
     def _recall_if_slow(self, first: int) -> None:
         self._recall_timer = None
         if len(self.batches) > self.concurrency:
-            self.link.receive()  # it may be the proxy that was slow
+            self.link.catch_up()  # it may be the proxy that was slow
             if first in self.batches:
                 self.recall()
-            elif self.batches:
+            if len(self.batches) > self.concurrency:
                 self._watch_staged()
 
     # Messages.
 
     def _on_done(self, message: Message) -> None:
         _, key, responses, again, times, isolated = message
+        if key in self.express.parcels:
+            self.express.unpack()
         batch, _ = self.batches.pop(key)
-        self.has_worked = True
-        took_ns, before_ns = times[3] - times[0], self._batch_ns
-        self._batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
-        if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
-            self._recount_room()
+        self._note_duration(times[3] - times[0])
         for request_key in again or isolated:
             if (request := self.open.pop(request_key, None)) and request.ended:
                 self.link.send((messages.FORGET, request_key))
@@ -268,6 +282,17 @@ class Workload(ABC):
             except Exception as fault:
                 fail_all(batch, as_serving_error(fault))
         self._respond(responses)
+
+    def _note_duration(self, took_ns: int) -> None:
+        self.has_worked, before_ns = True, self.batch_ns
+        self.batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
+        if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
+            self._recount_room()
+
+    def _on_response(self, message: Message) -> None:
+        if self.express.parcels:
+            self.express.unpack()
+        self._respond([message[1:]])
 
     def _respond(self, responses: Sequence[Message]) -> None:
         signature = self.model.signature

@@ -168,6 +168,8 @@ class Calls:
             call.envelope = Envelope(outputs or None, parameters, sequence, flags, 0, timeout_us)
         elif outputs:
             call.envelope = asking_for(outputs)
+        if stub.express.parcels:
+            stub.express.unpack()
         call.parents = [stub.open[key] for key in parents if key in stub.open]
         for parent in call.parents:
             call.trace = call.trace or parent.trace

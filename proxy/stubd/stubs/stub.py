@@ -284,7 +284,7 @@ class Stub(Workload):
     # Death.
 
     def _on_exit(self) -> None:
-        self.link.receive()  # what it had already sent stands
+        self.link.catch_up()  # what it had already sent stands
         expected = self.is_stopping and self._cause is None
         expected = expected and (self.process.status == 0 or self._is_discarded)
         self.stage = Stage.DEAD

@@ -73,6 +73,7 @@ class StubOwner(Model):
 
     environment: Environment
     limits: Limits
+    passes_inputs_on = True
     thread_count = 1  # for each instance; see `share_cores`
 
     def __init__(

@@ -31,8 +31,8 @@ def server(serve_for_module):
 @pytest.fixture(autouse=True)
 def little_memory_is_used(server):
     def peak_mb():
-        status = Path(f"/proc/{server.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in server.socket_owners())
+        return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) >> 10 for status in statuses)
 
     before = peak_mb()
     yield

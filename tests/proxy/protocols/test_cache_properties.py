@@ -162,7 +162,7 @@ def empty_caches(rig):
     """Empties the caches of the front end and the model. A new connection brings empty ones."""
 
     async def new_frontend():
-        return Frontend(rig.frontend.settings, rig.core.gateway, rig.core.memory)
+        return Frontend(rig.frontend.settings, rig.core.gateway, rig.core.memory, rig.core.regions)
 
     rig.frontend = rig.loop.run_until_complete(new_frontend())
     for value in vars(rig.model.info.signature).values():

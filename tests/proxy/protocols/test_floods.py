@@ -40,15 +40,15 @@ def server(serve_for_module):
 
 @pytest.fixture(autouse=True)
 def _leaves_little_behind(server):
-    def peak():
-        with open(f"/proc/{server.pid}/status") as status:
+    def peak(process):
+        with open(f"/proc/{process.pid}/status") as status:
             return next(int(line.split()[1]) << 10 for line in status if "VmHWM" in line)
 
-    before = psutil.Process(server.pid).memory_info().rss
-    earlier_peak = peak()
+    processes = {psutil.Process(server.pid), *server.front_ends()}
+    allowed = {each: max(peak(each), each.memory_info().rss + GROWTH) for each in processes}
     yield
     wait_until(lambda: bytes_in_flight(server, ROOM) == 0, "all bytes to be given back")
-    assert peak() <= max(earlier_peak, before + GROWTH)
+    assert all(peak(process) <= most for process, most in allowed.items())
 
 
 def resets(peer):

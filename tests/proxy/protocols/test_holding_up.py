@@ -163,17 +163,18 @@ def test_an_input_that_the_proxy_cannot_copy_fails_alone(serve):
     config = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 200000 }"
     config += declare("input", "IN", more="allow_ragged_batch: true") + declare("output", "OUT")
     server = serve({"echo": model(config=config)})
-    proxy = psutil.Process(server.pid)
 
     def post(size):
         tensor = {"name": "IN", "datatype": "INT64", "shape": [1, size], "data": [1] * size}
         return server.post("/v2/models/echo/infer", {"inputs": [tensor]})
 
     assert post(1).ok
-    usual = proxy.rlimit(resource.RLIMIT_AS)
-    proxy.rlimit(resource.RLIMIT_AS, (proxy.memory_info().vms + 16 * MIB, usual[1]))
+    usual = resource.prlimit(server.pid, resource.RLIMIT_AS)
+    for process in server.socket_owners():
+        process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + 16 * MIB, usual[1]))
     large, small = (each.result() for each in [in_background(post, 2049), in_background(post, 1)])
-    proxy.rlimit(resource.RLIMIT_AS, usual)
+    for process in server.socket_owners():
+        process.rlimit(resource.RLIMIT_AS, usual)
     assert small.ok and "memory" in large.json()["error"]
     assert post(2049).ok
 

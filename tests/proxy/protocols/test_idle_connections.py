@@ -3,8 +3,6 @@
 import resource
 from contextlib import ExitStack
 
-import psutil
-
 from tests.support.http2 import GOAWAY, Peer
 from tests.support.tls import Tls
 from tests.support.waiting import wait_until
@@ -26,8 +24,9 @@ def echo(client):
     return client.reply().data == [1]
 
 
-def test_the_longest_idle_connection_is_closed_and_a_busy_one_is_not(serve):
-    server = serve(MODELS, "--max-connections=3")
+def test_the_longest_idle_connection_is_closed_and_a_busy_one_is_not(serve, front_ends):
+    # Each front end knows only which of its own connections has been idle longest.
+    server = serve(MODELS, "--max-connections=3", f"--front-ends={min(front_ends, 1)}")
     with raw_http(server) as busy, raw_http(server) as older, raw_http(server) as idlest:
         busy.send(http_request(document([1], id="busy"), model="gated"))
         server.wait_at_gate("busy")
@@ -51,12 +50,12 @@ def test_an_idle_grpc_connection_is_told_before_it_is_closed(serve):
 
 def test_idle_connections_leave_the_descriptors_to_replace_a_stub(serve):
     server = serve({"mirror": MIRROR})
-    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (256, 256))
+    server.limit_socket_owners(resource.RLIMIT_NOFILE, 256)
     with ExitStack() as stack:
-        for _ in range(400):
+        for _ in range(400 * len(server.socket_owners())):
             stack.enter_context(connect(server, "http"))
         assert echo(stack.enter_context(raw_http(server)))
-        assert psutil.Process(server.pid).num_fds() <= 256 - 48
+        assert all(each.num_fds() <= 256 - 48 for each in server.socket_owners())
         [stub] = server.stubs()
         stub.kill()
         wait_until(lambda: server.stubs() not in ([], [stub]), "a new stub")
@@ -67,8 +66,8 @@ def test_idle_connections_leave_the_descriptors_to_replace_a_stub(serve):
 def test_connections_that_never_begin_their_handshake_make_room_too(serve, tmp_path):
     tls = Tls(tmp_path)
     server = serve({"mirror": MIRROR}, *tls.flags)
-    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (256, 256))
+    server.limit_socket_owners(resource.RLIMIT_NOFILE, 256)
     with ExitStack() as stack:
-        for _ in range(300):
+        for _ in range(300 * len(server.socket_owners())):
             stack.enter_context(connect(server, "http"))
         assert echo(stack.enter_context(RawHttp(tls.connect(server))))

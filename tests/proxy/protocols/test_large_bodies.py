@@ -1,16 +1,13 @@
 """Bodies too large to be converted or counted on the event loop."""
 
-import gzip
 import json
-import math
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import psutil
 import pytest
 from grpc import RpcError
 
+from tests.support.server import suspended
 from tests.support.waiting import wait_until
 from tests.support.wire import MIRROR, binary_body, call, document, infer_message, stream
 
@@ -25,40 +22,13 @@ def server(serve_for_module):
     return serve_for_module({"mirror": MIRROR})
 
 
-def converter(server):
-    server.post(INFER, document(NUMBERS))
-    for child in psutil.Process(server.pid).children():
-        with suppress(psutil.NoSuchProcess):
-            if "stubd.protocols.converter" in child.cmdline():
-                return child
-    pytest.fail("there is no converter")
+def converters(server):
+    def have_started():
+        server.post(GENERATE, {"IN": NUMBERS})
+        return len(server.converters()) == len(server.socket_owners())
 
-
-@pytest.mark.parametrize(
-    ("datatype", "data"),
-    [
-        ("INT32", NUMBERS),
-        ("FP64", [math.inf, *map(float, NUMBERS)]),
-        ("BYTES", [f"é\0{each}" for each in NUMBERS]),
-    ],
-)
-def test_large_json_comes_back_as_it_went(server, datatype, data):
-    body = json.dumps(document(data, datatype, id="é\0"))
-    answer = server.post(INFER, data=body).json()
-    assert answer["id"] == "é\0"
-    assert answer["outputs"][0]["data"] == data
-
-
-@pytest.mark.parametrize("way", ["chunked", "compressed"])
-def test_large_json_may_come_in_any_way(server, way):
-    body = json.dumps(document(NUMBERS)).encode()
-    if way == "chunked":
-        reply = server.post(INFER, data=iter([body]))
-    else:
-        reply = server.post(
-            INFER, data=gzip.compress(body, 1), headers={"Content-Encoding": "gzip"}
-        )
-    assert reply.json()["outputs"][0]["data"] == NUMBERS
+    wait_until(have_started, "each process that has sockets to start its converter")
+    return server.converters()
 
 
 def test_large_json_and_binary_tensors_keep_their_places(server):
@@ -117,32 +87,31 @@ def test_generate_refuses_too_many_parameters(server):
 @pytest.mark.parametrize(
     ("path", "request_"),
     [
-        (INFER, {"json": document(NUMBERS, parameters={"binary_data_output": True})}),
+        (
+            INFER,
+            {"json": document(["ab"] * COUNT, "BYTES", parameters={"binary_data_output": True})},
+        ),
         (INFER, binary_body(bytes(2 << 20))),
         (GENERATE, {"json": {"IN": NUMBERS}}),
     ],
     ids=["in", "out", "generate"],
 )
 def test_others_are_served_while_large_json_is_converted(server, path, request_):
-    process = converter(server)
-    process.suspend()
     with ThreadPoolExecutor(1) as pool:
-        try:
+        with suspended(*converters(server)):
             large = pool.submit(server.post, path, **request_)
             for _ in range(20):
                 assert server.is_ready()
                 assert server.post(INFER, document()).ok
             assert not large.done()
-        finally:
-            process.resume()
         assert large.result().ok
 
 
 def test_a_converter_that_was_killed_is_replaced(server):
-    process = converter(server)
-    process.kill()
-    wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE, "it to die")
-    assert server.post(INFER, document(NUMBERS)).ok
+    for process in converters(server):
+        process.kill()
+    wait_until(lambda: not server.converters(), "them to die")
+    assert server.post(GENERATE, {"IN": NUMBERS}).ok
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import select
 from contextlib import ExitStack
 
 import grpc
-import psutil
 import pytest
 
 from stubd.inference.budget import REQUEST_OVERHEAD_BYTES
@@ -179,7 +178,7 @@ def test_errors_give_back_their_bytes_on_a_connection_that_is_kept(server):
         for fields in [], ["Content-Encoding: gzip"], ["Inference-Header-Content-Length: 9"]:
             client.send(http_head("Content-Length: 50000", *fields) + bytes(50_000))
             assert client.reply().status == 400
-            assert bytes_in_flight(server, ROOM) == 0
+            wait_until(lambda: bytes_in_flight(server, ROOM) == 0, "all bytes to be given back")
 
 
 def test_a_running_request_is_given_back_when_its_client_goes(server):
@@ -216,7 +215,9 @@ def test_connections_beyond_the_limit_are_refused_while_none_is_idle(serve):
     server = serve({"mirror": MIRROR}, "--max-connections=2")
     with ExitStack() as stack:
         for _ in range(2):
-            stack.enter_context(raw_http(server)).send(http_head("Content-Length: 9") + b"{")
+            client = stack.enter_context(raw_http(server))
+            client.send(http_request(document()) + b"POST")  # so that it is not idle
+            assert client.reply().status == 200
         assert b"--max-connections" in reply_to(server, http_request(document())).body
         with connect(server, "grpc") as refused:
             assert b"--max-connections" in refused.makefile("rb").read()
@@ -229,13 +230,8 @@ def test_a_client_that_stops_reading_is_dropped(serve):
         request = document(parameters={"binary_data_output": True})
         client.send(http_request(request, model="swelling"))
         select.select([client.socket], [], [], 30)
-        wait_until(lambda: not open_connections(server), "the server to drop it")
+        wait_until(lambda: not server.has_connections(), "the server to drop it")
         assert len(client.reply().body) < 32 << 20
-
-
-def open_connections(server):
-    sockets = psutil.Process(server.pid).net_connections()
-    return [each for each in sockets if each.status == "ESTABLISHED"]
 
 
 def test_a_reader_that_falls_behind_is_not_stalled():

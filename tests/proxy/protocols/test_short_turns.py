@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 
 from tests.support.inside import DECOUPLED, tooled
+from tests.support.server import suspended
 from tests.support.waiting import wait_until
 from tests.support.wire import (
     MIRROR,
@@ -56,16 +56,6 @@ def posted(path, data, headers=None):
     return "\r\n".join([*lines, "", ""]).encode() + data
 
 
-@contextmanager
-def suspended(process):
-    process.suspend()
-    try:
-        wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the process to stop")
-        yield
-    finally:
-        process.resume()
-
-
 def answered_before(server, request, count, last=PROBE):
     """Of `count` requests that end in one turn of the loop, and which the server refuses."""
     body_size = len(request.partition(b"\r\n\r\n")[2])
@@ -75,7 +65,7 @@ def answered_before(server, request, count, last=PROBE):
             client.send(request[:-1])
         all_but_last_bytes = count * (body_size - 1)
         wait_until(lambda: bytes_in_flight(server, LIMIT) >= all_but_last_bytes, "the bodies")
-        with suspended(psutil.Process(server.pid)):
+        with suspended(*server.socket_owners()):
             for client in clients:
                 client.send(request[-1:])
             prober.send(last)
@@ -115,15 +105,18 @@ def test_events_of_any_size_keep_their_order(server):
     assert [each["OUT"] for each in events] == [list(range(size)) for size in sizes]
 
 
-def converter_of(server):
-    assert server.post("/v2/models/mirror/generate", {"IN": [1] * 600_000}).ok
-    children = psutil.Process(server.pid).children()
-    return next(each for each in children if "stubd.protocols.converter" in each.cmdline())
+def converters_of(server):
+    def have_started():
+        assert server.post("/v2/models/mirror/generate", {"IN": [1] * 600_000}).ok
+        return len(server.converters()) == len(server.socket_owners())
+
+    wait_until(have_started, "each process that has sockets to start its converter")
+    return server.converters()
 
 
 def test_a_large_event_is_written_off_the_loop(server):
     with raw_http(server) as client:
-        with suspended(converter_of(server)):
+        with suspended(*converters_of(server)):
             ran = server.statistics("sizes")["inference_count"]
             client.send(posted("models/sizes/generate_stream", b'{"IN": 600000}'))
             wait_until(lambda: server.statistics("sizes")["inference_count"] > ran, "the model")
@@ -159,7 +152,7 @@ def test_large_typed_contents_and_classes_are_converted_off_the_loop(server, wor
         ),
     }[work]
     with ThreadPoolExecutor(1) as pool:
-        with suspended(converter_of(server)):
+        with suspended(*converters_of(server)):
             large = pool.submit(ask)
             for _ in range(200):
                 assert server.is_ready()
@@ -178,7 +171,7 @@ def test_a_stream_keeps_its_order_through_typed_contents_and_classes(server):
     replies = stream(server, messages)
     assert [each.infer_response.id for each in replies] == list("abcde")
     assert not any(each.error_message for each in replies)
-    assert bytes_in_flight(server, LIMIT) == 0
+    wait_until(lambda: bytes_in_flight(server, LIMIT) == 0, "all bytes to be given back")
 
 
 @pytest.mark.parametrize("count", [200, 20_000, 600_000])
@@ -227,13 +220,14 @@ def test_a_tensor_that_is_copied_in_pieces_arrives_whole(server, region):
 
 @contextmanager
 def without_more_address_space(server, spare):
-    process = psutil.Process(server.pid)
-    before = process.rlimit(resource.RLIMIT_AS)
-    process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + spare, before[1]))
+    before = {process: process.rlimit(resource.RLIMIT_AS) for process in server.socket_owners()}
+    for process, (_, hard) in before.items():
+        process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + spare, hard))
     try:
         yield
     finally:
-        process.rlimit(resource.RLIMIT_AS, before)
+        for process, limits in before.items():
+            process.rlimit(resource.RLIMIT_AS, limits)
 
 
 @pytest.mark.parametrize("way", ["compressed", "json", "generate"])
@@ -249,13 +243,15 @@ def test_a_request_that_runs_out_of_memory_gets_an_error_and_holds_nothing(serve
     else:
         request = posted("models/mirror/generate", json.dumps({"IN": [0.5] * 200_000}).encode())
     # This maps the heap, so the limit is met later, where the request is converted.
-    assert server.post(f"/v2/{path}", **binary_body(bytes(24 << 20), parameters=binary)).ok
     with raw_http(server) as client:
+        keywords = binary_body(bytes(24 << 20), parameters=binary)
+        client.send(posted(path, keywords["data"], keywords["headers"]))
+        assert client.reply().status == 200
         with without_more_address_space(server, 1 << 20):
             client.send(request)
             reply = client.reply()
         assert reply.status == 503, reply.body[:200]
-        assert bytes_in_flight(server, LIMIT) == 0
+        wait_until(lambda: bytes_in_flight(server, LIMIT) == 0, "all bytes to be given back")
         client.send(request)
         assert client.reply().status == 200
 

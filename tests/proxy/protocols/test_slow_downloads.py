@@ -5,7 +5,6 @@ import select
 import socket
 import time
 
-import psutil
 import pytest
 
 from tests.support.http2 import DATA, END_HEADERS, END_STREAM, HEADERS, WINDOW_UPDATE, Peer, frame
@@ -116,14 +115,9 @@ def test_a_grpc_download_outlasts_sigterm(serve):
 
 def test_a_client_that_reads_nothing_is_dropped(start):
     server, client = start("--stream-stall-seconds=2")
-
-    def is_connected():
-        sockets = psutil.Process(server.pid).net_connections()
-        return any(each.status == "ESTABLISHED" for each in sockets)
-
     with client, ask(client):
         select.select([client], [], [], 30)
-        wait_until(lambda: not is_connected(), "the server to drop it", 10)
+        wait_until(lambda: not server.has_connections(), "the server to drop it", 10)
 
 
 def test_the_exit_timeout_ends_a_download(start):

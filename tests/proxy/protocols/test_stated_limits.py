@@ -26,23 +26,23 @@ MEMORY_CAP = 1 << 30  # of private memory; the heap is shared, and so not counte
 
 # A second of the connections' clock passes in 10 ms.
 FAST_CLOCK = """
-from stubd.protocols.listeners import Listeners
+from stubd.protocols.connections import Connections
 
-tick = Listeners._tick
+tick = Connections._tick
 
 def fast_tick(self):
     tick(self)
     self._clock.cancel()
     self._clock = self._loop.call_later(0.01, self._tick)
 
-Listeners._tick = fast_tick
+Connections._tick = fast_tick
 """
 
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     server = serve_for_module({"mirror": MIRROR}, "--allow-client-shm=true")
-    resource.prlimit(server.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    server.limit_socket_owners(resource.RLIMIT_DATA, MEMORY_CAP)
     return server
 
 
@@ -89,9 +89,9 @@ def test_regions_beyond_4096_are_refused(server):
 
 def test_a_connection_that_would_take_the_last_descriptors_is_told_so(serve):
     server = serve({"mirror": MIRROR})
-    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (128, 128))
+    server.limit_socket_owners(resource.RLIMIT_NOFILE, 128)
     with ExitStack() as stack:
-        for _ in range(128):
+        for _ in range(256):
             client = stack.enter_context(raw_http(server))
             client.send(http_request(document()) + b"POST")  # so that it is not idle
             if (reply := client.reply()).status != 200:

@@ -66,10 +66,6 @@ def _forward(operation: Operation, *arguments: str, into: str = "") -> Method:
     return method
 
 
-async def _live(frontend: Frontend, request: Message) -> Fields:
-    return {"live": True}
-
-
 async def _model_config(frontend: Frontend, request: Message) -> Fields:
     config = await frontend.gateway.control("model_config", request.name, request.version)
     return {"config": ParseDict(config, config_pb.ModelConfig())}
@@ -97,26 +93,17 @@ async def _trace_settings(frontend: Frontend, request: Message) -> Fields:
 
 
 async def _region_status(kind: str, frontend: Frontend, request: Message) -> Fields:
-    return {"regions": {each["name"]: each for each in frontend.regions.status(request.name, kind)}}
-
-
-async def _register_system_region(frontend: Frontend, request: Message) -> None:
-    frontend.regions.register(request.name, request.key, request.offset, request.byte_size)
-
-
-async def _register_cuda_region(frontend: Frontend, request: Message) -> None:
-    await frontend.regions.register_cuda(
-        request.name, request.raw_handle, request.device_id, request.byte_size
-    )
+    regions = await frontend.gateway.control("region_status", request.name, kind)
+    return {"regions": {each["name"]: each for each in regions}}
 
 
 async def _unregister_region(kind: str, frontend: Frontend, request: Message) -> None:
-    frontend.regions.unregister(request.name, kind)
+    await frontend.gateway.control("unregister_region", request.name, kind)
 
 
 # By method: its API as --grpc-restricted-protocol names it, and what answers it.
 METHODS: dict[str, tuple[str, Method]] = {
-    "ServerLive": ("health", _live),
+    "ServerLive": ("health", _forward("is_live", into="live")),
     "ServerReady": ("health", _forward("is_ready", into="ready")),
     "ModelReady": ("health", _forward("is_model_ready", "name", "version", into="ready")),
     "ServerMetadata": ("metadata", _forward("server_metadata")),
@@ -129,9 +116,15 @@ METHODS: dict[str, tuple[str, Method]] = {
     "LogSettings": ("logging", _log_settings),
     "TraceSetting": ("trace", _trace_settings),
     "SystemSharedMemoryStatus": ("shared-memory", partial(_region_status, "system")),
-    "SystemSharedMemoryRegister": ("shared-memory", _register_system_region),
+    "SystemSharedMemoryRegister": (
+        "shared-memory",
+        _forward("register_region", "name", "key", "offset", "byte_size"),
+    ),
     "SystemSharedMemoryUnregister": ("shared-memory", partial(_unregister_region, "system")),
     "CudaSharedMemoryStatus": ("shared-memory", partial(_region_status, "cuda")),
-    "CudaSharedMemoryRegister": ("shared-memory", _register_cuda_region),
+    "CudaSharedMemoryRegister": (
+        "shared-memory",
+        _forward("register_cuda_region", "name", "raw_handle", "device_id", "byte_size"),
+    ),
     "CudaSharedMemoryUnregister": ("shared-memory", partial(_unregister_region, "cuda")),
 }

@@ -19,6 +19,7 @@ Endpoint = Callable[..., Awaitable[Any]]  # takes a Frontend, a Document and the
 
 
 async def live(frontend: Frontend, document: Document) -> Any:
+    await frontend.gateway.control("is_live")
     return {"live": True}  # Triton's clients read only the status; KServe's read the body
 
 
@@ -75,15 +76,16 @@ async def trace_settings(frontend: Frontend, document: Document, name: str = "")
 
 
 async def region_status(frontend: Frontend, document: Document, kind: str, name: str) -> Any:
-    return frontend.regions.status(name, kind)
+    return await frontend.gateway.control("region_status", name, kind)
 
 
 async def unregister_region(frontend: Frontend, document: Document, kind: str, name: str) -> None:
-    frontend.regions.unregister(name, kind)
+    await frontend.gateway.control("unregister_region", name, kind)
 
 
 async def register(frontend: Frontend, document: Document, name: str) -> None:
-    frontend.regions.register(
+    await frontend.gateway.control(
+        "register_region",
         name,
         expect(str, document.get("key"), "'key'"),
         expect(int, document.get("offset", 0), "'offset'"),
@@ -101,7 +103,7 @@ async def register_cuda(frontend: Frontend, document: Document, name: str) -> No
     byte_size = expect(int, document.get("byte_size"), "'byte_size'")
     if not name:
         raise ServingError("'region name' is necessary to register cuda shared memory region")
-    await frontend.regions.register_cuda(name, handle, device, byte_size)
+    await frontend.gateway.control("register_cuda_region", name, handle, device, byte_size)
 
 
 def _parameters(document: Document) -> Document:

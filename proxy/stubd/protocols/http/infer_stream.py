@@ -62,6 +62,9 @@ class _FramedInference(Inference):
 
     def send_on(self) -> None:
         super().send_on()
+        self.frontend.gateway.when_queued(self._begin_unless_ended)
+
+    def _begin_unless_ended(self) -> None:
         if not self.ended:
             self.begin()
 

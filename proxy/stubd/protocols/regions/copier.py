@@ -35,9 +35,10 @@ class Job(NamedTuple):
 
 
 class Copier:
-    def __init__(self, heap: int) -> None:
+    def __init__(self, heap: int, *held: int) -> None:
         # Its end is waited for, since it might yet write to a block that is about to be reused.
-        self._helper = HelperProcess(__name__, socket.SOCK_SEQPACKET, subprocess.Popen.wait, heap)
+        reap = subprocess.Popen.wait
+        self._helper = HelperProcess(__name__, socket.SOCK_SEQPACKET, reap, heap, *held)
         self.stop = self._helper.stop
 
     def start(self) -> socket.socket:

@@ -7,9 +7,11 @@ result, and leaves large tensors to a process that it can afford to lose.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import posix_ipc
@@ -35,28 +37,18 @@ class SystemRegion:
     kind: ClassVar[str] = "system"
 
     def __init__(
-        self, name: str, key: str, offset: int, byte_size: int, copier: Copier, heap: Allocator
+        self,
+        copier: Copier,
+        heap: Allocator,
+        descriptor: int,
+        name: str,
+        key: str,
+        offset: int,
+        byte_size: int,
     ) -> None:
         self._copier, self._heap = copier, heap
+        self.descriptor: int | None = descriptor
         self.name, self.key, self.offset, self.byte_size = name, key, offset, byte_size
-        if PREFIX in key:
-            raise ServingError(f"shared memory key '{key}' names one of the server's own segments")
-        try:
-            self.descriptor: int | None = posix_ipc.SharedMemory(key).fd
-        except (posix_ipc.Error, OSError, ValueError, TypeError) as error:
-            raise ServingError(
-                f"Unable to open shared memory region: '{key}': {error}", Code.INTERNAL
-            ) from None
-        status = os.fstat(self.descriptor)
-        if (
-            not stat.S_ISREG(status.st_mode)
-            or not 0 <= offset <= offset + byte_size <= status.st_size
-        ):
-            self.close()
-            raise ServingError(
-                f"failed to register shared memory region '{name}': invalid args: {byte_size} "
-                f"bytes at offset {offset} do not lie within the {status.st_size} bytes of '{key}'"
-            )
 
     def close(self) -> None:
         if self.descriptor is not None:
@@ -149,17 +141,23 @@ def copy_in_steps(copy: Callable[[int, Any], None], offset: int, memory: Any) ->
 
 
 class Regions:
-    def __init__(self, settings: Settings, memory: TensorMemory) -> None:
+    def __init__(self, settings: Settings, memory: TensorMemory, *held: int) -> None:
+        """The process that copies large tensors keeps the `held` descriptors open."""
         self._settings = settings
         self._memory = memory
         self._regions: dict[str, SystemRegion | CudaRegion] = {}  # the two kinds share their names
-        self._copier = Copier(memory.heap.descriptor)
+        self._copier = Copier(memory.heap.descriptor, *held)
+        self._system_region = partial(SystemRegion, self._copier, memory.allocator)
+        # With front ends: has them all forget a name and kind. No name is reused meanwhile.
+        self.tell_others: Callable[[str, str], Awaitable[None]] | None = None
+        self._changing = asyncio.Lock()
 
-    def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
-        self._require_room_for(name)
-        heap = self._memory.allocator
-        self._regions[name] = SystemRegion(name, key, offset, byte_size, self._copier, heap)
-        if byte_size >= _COPIER_BYTES:
+    async def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        async with self._changing:
+            self._require_room_for(name)
+            descriptor = _open_range(name, key, offset, byte_size)
+            self._regions[name] = self._system_region(descriptor, name, key, offset, byte_size)
+        if byte_size >= _COPIER_BYTES and self.tell_others is None:
             self._copier.start()
 
     async def register_cuda(self, name: str, handle: bytes, device: int, byte_size: int) -> None:
@@ -174,12 +172,19 @@ class Regions:
         except ServingError as error:
             message = f"failed to register CUDA shared memory region '{name}': {error.message}"
             raise ServingError(message) from None
-        self._require_room_for(name)
-        others = [each for each in self._regions.values() if isinstance(each, CudaRegion)]
-        self._regions[name] = CudaRegion(name, handle, device, byte_size, others)
+        async with self._changing:
+            self._require_room_for(name)
+            others = [each for each in self._regions.values() if isinstance(each, CudaRegion)]
+            self._regions[name] = CudaRegion(name, handle, device, byte_size, others)
 
-    def unregister(self, name: str, kind: str) -> None:
-        """Closes the named region, or with no name every region of that kind."""
+    async def unregister(self, name: str, kind: str) -> None:
+        """Closes the named region, or with no name every region of that kind, in every process."""
+        async with self._changing:
+            self.forget(name, kind)
+            if self.tell_others is not None:
+                await self.tell_others(name, kind)
+
+    def forget(self, name: str, kind: str) -> None:
         for each in [name] if name else list(self._regions):
             if each in self._regions and self._regions[each].kind == kind:
                 self._regions.pop(each).close()
@@ -208,9 +213,15 @@ class Regions:
                 f"tensor '{tensor}' needs shared_memory_region as a string, and "
                 "shared_memory_byte_size and any shared_memory_offset as integers"
             )
-        region = self._regions.get(name)
-        if region is None:
+        return self.place_in(name, offset, size)
+
+    def find(self, name: str) -> SystemRegion | CudaRegion:
+        if (region := self._regions.get(name)) is None:
             raise _not_found(SystemRegion.kind, name)
+        return region
+
+    def place_in(self, name: str, offset: int, size: int) -> Place:
+        region = self.find(name)
         if not 0 <= offset <= region.byte_size:
             raise ServingError(f"Invalid offset for shared memory region: '{name}': {offset}")
         if not 0 <= size <= region.byte_size - offset:
@@ -236,6 +247,26 @@ class Regions:
                 "to enable it.",
                 Code.FORBIDDEN,
             )
+
+
+def _open_range(name: str, key: str, offset: int, byte_size: int) -> int:
+    """Opens a client's shared memory, and checks that the region lies within it."""
+    if PREFIX in key:
+        raise ServingError(f"shared memory key '{key}' names one of the server's own segments")
+    try:
+        descriptor: int = posix_ipc.SharedMemory(key).fd
+    except (posix_ipc.Error, OSError, ValueError, TypeError) as error:
+        raise ServingError(
+            f"Unable to open shared memory region: '{key}': {error}", Code.INTERNAL
+        ) from None
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode) or not 0 <= offset <= offset + byte_size <= status.st_size:
+        os.close(descriptor)
+        raise ServingError(
+            f"failed to register shared memory region '{name}': invalid args: {byte_size} "
+            f"bytes at offset {offset} do not lie within the {status.st_size} bytes of '{key}'"
+        )
+    return descriptor
 
 
 def _not_found(kind: str, name: str) -> ServingError:

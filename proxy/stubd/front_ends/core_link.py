@@ -1,0 +1,47 @@
+"""A front end's link to the core."""
+
+from __future__ import annotations
+
+import os
+import socket
+from functools import partial
+from typing import Any
+
+import msgpack
+
+from stubd.front_ends.messages import QUESTION_BYTES, Launch
+from stubd.front_ends.peer import Peer
+from stubd.memory.tensor_memory import TensorMemory
+from stubd_shm.channel import Channel, Descriptors, close_all
+
+
+class CoreLink(Peer):
+    def __init__(self, memory: TensorMemory, launch: Launch) -> None:
+        release = partial(memory.on_loop, self.release)
+        super().__init__(
+            memory,
+            Channel(Descriptors(*launch.channel), proxy_side=False),
+            partial(os._exit, os.EX_SOFTWARE),  # the core then starts another front end
+            lambda address, size: memory.heap.block(address, size, release).data,
+        )
+        self.loop = memory.loop
+        self._questions = socket.socket(fileno=launch.questions)
+
+    def ask_now(self, method: str, *arguments: object) -> tuple[Any, list[int]]:
+        """Calls a method of the core, and blocks. Returns its value, and descriptors to close.
+
+        This is for what a request cannot be read without, and what is then remembered. The wait is
+        short, since no turn of the core's loop is long.
+        """
+        self._questions.send(self.channel.pack(self.pickled((method, arguments))))
+        answer, descriptors, _, _ = socket.recv_fds(
+            self._questions, QUESTION_BYTES, 1, socket.MSG_CMSG_CLOEXEC
+        )
+        try:
+            value, error = self.unpickled(msgpack.unpackb(answer, use_list=False))
+            if error is not None:
+                raise error
+        except Exception:
+            close_all(descriptors)
+            raise
+        return value, descriptors

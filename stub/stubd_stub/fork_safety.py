@@ -24,6 +24,13 @@ _OMP_PAUSE_SOFT = 1
 _HARMLESS_THREADS = "worker waits", "jemalloc_bg_thd", "hf-xet"
 
 
+def avoid_hazards() -> None:
+    """Keeps libraries from needless steps that would make a fork unsafe. Call it before imports."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime uploads it from a thread
+    # Or `torch.cuda.is_available()`, which many models on the CPU ask, would start CUDA.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
 def fork_hazard() -> str | None:
     """Ends the threads that libraries can do without. Then says why a fork is unsafe, if it is."""
     if _cuda_has_started():

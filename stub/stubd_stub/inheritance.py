@@ -14,7 +14,7 @@ from typing import Any
 
 from stubd_stub.api.errors import TritonModelException
 from stubd_stub.api.logger import Logger
-from stubd_stub.fork_safety import fork_hazard, open_files
+from stubd_stub.fork_safety import avoid_hazards, fork_hazard, open_files
 from stubd_stub.sharing import keep_pages_shared
 from stubd_stub.threads import thread_budget
 
@@ -27,14 +27,14 @@ class Inheritance:
 
     def __init__(self) -> None:
         self._stubs_own = open_files()
+        self._models_own: set[tuple[int, str]] = set()
         self._read_files: dict[int, int] = {}  # the position of each, by descriptor
         self._connections: list[int] = []
         self._generators: list[Any] = []
         thread_budget.hold()
         if _TOKENIZER_THREADS not in os.environ:
             os.putenv(_TOKENIZER_THREADS, "false")
-        # Or `torch.cuda.is_available()`, which many models on the CPU ask, would start CUDA.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        avoid_hazards()
 
     def seal(self) -> None:
         """In the parent, after `initialize`. Raises if the forks could not work."""
@@ -44,7 +44,8 @@ class Inheritance:
                 f"SHARE_WEIGHTS forks the instances after initialize(), which is unsafe here: "
                 f"{hazard}. Start that in the model's after_fork(args), or remove SHARE_WEIGHTS."
             )
-        for descriptor, name in open_files().items() - self._stubs_own.items():
+        self._models_own = open_files().items() - self._stubs_own.items()
+        for descriptor, name in self._models_own:
             self._sort(descriptor, name)
         if random := sys.modules.get("numpy.random"):
             self._generators = [
@@ -62,14 +63,16 @@ class Inheritance:
             generator.state = type(generator)().state
         # What `initialize` made, such as a TemporaryDirectory, must outlast any one instance.
         weakref.finalize._registry.clear()  # type: ignore[attr-defined]
-        for descriptor, position in self._read_files.items():  # or all would share one position
-            with suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb", 0) as own:
-                own.seek(position)
-                _replace(descriptor, own.fileno())
-        for descriptor in self._connections:  # or one fork would read another's answers
-            with socket.socketpair()[0] as closed:
-                closed.setblocking(os.get_blocking(descriptor))
-                _replace(descriptor, closed.fileno())
+        # A library's own hook may have closed a descriptor at the fork, and freed its number.
+        for descriptor, _ in open_files().items() & self._models_own:
+            if descriptor in self._read_files:  # or all would share one position
+                with suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb", 0) as own:
+                    own.seek(self._read_files[descriptor])
+                    _replace(descriptor, own.fileno())
+            elif descriptor in self._connections:  # or one fork would read another's answers
+                with socket.socketpair()[0] as closed:
+                    closed.setblocking(os.get_blocking(descriptor))
+                    _replace(descriptor, closed.fileno())
 
     def _sort(self, descriptor: int, name: str) -> None:
         mode, flags = os.fstat(descriptor).st_mode, fcntl.fcntl(descriptor, fcntl.F_GETFL)

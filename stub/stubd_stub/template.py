@@ -22,7 +22,7 @@ from pathlib import Path
 from stubd_shm import linux, messages
 from stubd_shm.channel import close_all
 from stubd_shm.launch import STUB_TITLE, Launch
-from stubd_stub.fork_safety import fork_hazard
+from stubd_stub.fork_safety import avoid_hazards, fork_hazard
 from stubd_stub.native_pools import loaded_pools
 from stubd_stub.process import forget_last_words, reset_signals
 from stubd_stub.sharing import keep_pages_shared
@@ -37,6 +37,7 @@ def preload(modules: Sequence[str]) -> list[str]:
     """Imports modules for all stubs, and returns a warning for each that this Python lacks."""
     warnings = []
     for name in modules:
+        avoid_hazards()
         try:
             importlib.import_module(name)
         except Exception as error:  # models in other environments may have no use for it

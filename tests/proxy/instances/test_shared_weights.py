@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 
+import numpy as np
 import psutil
 import pytest
 
@@ -31,6 +32,8 @@ class TritonPythonModel:
         self.file = open(Path(args["model_repository"]) / "data.txt", "rb", 0)
         self.folder = tempfile.TemporaryDirectory(dir=SCRATCH)
         self.ours, self.theirs = socket.socketpair()
+        self.session = socket.socketpair()  # that its library closes at a fork
+        os.register_at_fork(after_in_child=lambda: [each.close() for each in self.session])
         self.unseeded, self.seeded = np.random.default_rng(), np.random.default_rng(1)
         self.family = pb_utils.MetricFamily(self.name, "", pb_utils.MetricFamily.COUNTER)
         self.metric = self.family.Metric()
@@ -242,6 +245,16 @@ def test_a_driver_that_has_started_fails_the_load_and_one_that_is_only_loaded_do
     server = serve(models, "--exit-on-error=false")
     assert server.infer("loaded", IN=[7])["OUT"] == 7
     assert "CUDA is in use" in reason(server, "started")
+
+
+def test_onnx_runtime_is_preloaded_and_forked(serve):
+    parser = pytest.importorskip("onnx.parser")
+    graph = '<ir_version: 9, opset_import: ["" : 20]> g (float[N] IN) => (float[N] OUT)'
+    content = parser.parse_model(graph + " { OUT = Neg(IN) }").SerializeToString()
+    files = {"1/model.onnx": content, "config.pbtxt": SHARED + TWO}
+    server = serve({"m": files}, "--preload=onnxruntime")
+    assert server.infer("m", IN=np.float32([1, -2]))["OUT"].tolist() == [-1, 2]
+    assert len(server.stubs()) == 3
 
 
 def test_torch_has_its_threads_after_a_fork_and_draws_other_numbers_in_each_stub(serve):

@@ -92,7 +92,9 @@ EXPRESS = 16  # as EXECUTE, but the stub may answer with PASSED
 
 # Stub to proxy.
 LOADED = 20  # completed config as JSON or None, facts about the interpreter and the class
-INITIALIZED = 21  # whether the model has started workers that import its modules afresh
+# whether the model has started workers that import its modules afresh, whether it has a pool of
+# threads that SET_THREADS cannot resize
+INITIALIZED = 21
 LOAD_FAILED = 22  # message, traceback, facts, (file, line) in the model's folder or None
 # batch key, responses, rescheduled keys, 4 times in ns (taken, called, returned, packed), keys of
 # the requests that are to run again alone

@@ -163,7 +163,7 @@ class Runner:
         report_reads(self._connection.tell)
         # Going through sys.modules instead would have the stub copy 280 KB of its template's pages.
         spawns_workers = any(name in sys.modules for name in _SPAWNING_MODULES)
-        self._link.send((messages.INITIALIZED, spawns_workers))
+        self._link.send((messages.INITIALIZED, spawns_workers, thread_budget.has_fixed_pool))
 
     def _next_work(self) -> Message:
         work = self._work

@@ -43,6 +43,13 @@ class ThreadBudget:
         self._torch_count: int | None = None  # if the user or the model has chosen one
         self._set_torch_count: Any = None  # the real `torch.set_num_threads`
         self._is_held = False
+        self._has_sized_session = False
+
+    @property
+    def has_fixed_pool(self) -> bool:
+        """Whether a library has taken the count for good, so that `set_count` cannot reach it."""
+        has_tensorflow = "tensorflow" in sys.modules and "TF_NUM_INTRAOP_THREADS" not in os.environ
+        return self._has_sized_session or has_tensorflow
 
     def install(self) -> None:
         """In a template, before it imports NumPy. A template, which forks, keeps to one thread."""
@@ -133,6 +140,7 @@ class ThreadBudget:
         ) -> None:
             options = sess_options or onnxruntime.SessionOptions()
             if "ORT_INTRA_OP_NUM_THREADS" not in os.environ:
+                self._has_sized_session |= not (options.intra_op_num_threads or self._is_held)
                 options.intra_op_num_threads = options.intra_op_num_threads or self.count
             if "ORT_INTER_OP_NUM_THREADS" not in os.environ:
                 options.inter_op_num_threads = options.inter_op_num_threads or self.count

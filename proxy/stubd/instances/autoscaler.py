@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from stubd.instances.stub_model import StubModel
 
 _PERIOD_SECONDS, _PERIOD_SECONDS_AT_ZERO = 0.2, 1.0
+_SECONDS_TO_SETTLE = 5.0  # a count that has stood this long is worth loading the model again
 
 
 class Autoscaler:
@@ -26,6 +27,7 @@ class Autoscaler:
         self._loop = asyncio.get_running_loop()
         self._trend = Trend()
         self._last_answer_ns = 0
+        self._scaled_at = 0.0
         self._timer = self._loop.call_later(_PERIOD_SECONDS, self._tick)
 
     def close(self) -> None:
@@ -40,6 +42,9 @@ class Autoscaler:
             name = self._model.name
             log.info(f"scaling '{name}' from {load.instances} to {count} instance(s)")
             self._model.pool.scale_to(count)
+            self._scaled_at = load.time
+        elif load.time - self._scaled_at > min(_SECONDS_TO_SETTLE, self._bounds.down_seconds):
+            self._model.pool.renew_fixed_threads()
 
     def _load(self) -> Load:
         model, config = self._model, self._model.config

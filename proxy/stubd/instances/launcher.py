@@ -85,7 +85,9 @@ async def initialize(stub: Stub, placement: Placement) -> None:
         isolates_errors=model.limits.isolates_errors,
     )
     try:
-        _, stub.facts["spawns_workers"] = await stub.ask(messages.INITIALIZE, stub.args, options)
+        _, spawns_workers, is_fixed = await stub.ask(messages.INITIALIZE, stub.args, options)
+        stub.facts["spawns_workers"] = spawns_workers
+        stub.facts["fixed_threads"] = stub.thread_count if is_fixed else None
         if not stub.is_parent:
             await warm_up(stub)
     except BaseException:

@@ -132,6 +132,17 @@ class InstancePool:
         self._model.share_cores(count)
         self._reconcile()
 
+    def renew_fixed_threads(self) -> None:
+        """Replaces one stub whose ONNX Runtime or TensorFlow has another count's threads."""
+        if any(instance.needs_stub for instance in self.instances):
+            return
+        for instance in self.instances:
+            threads = instance.stub and instance.stub.facts["fixed_threads"]
+            if threads not in (None, self._model.thread_count) and instance.placement.kind != "GPU":
+                instance.worn_out = "scaled"
+                self._reconcile()
+                return
+
     def _worth(self, instance: Instance) -> tuple[bool, bool, int]:
         """Scaling keeps the instances for which this is highest."""
         seat = instance.stub and instance.stub.seat

@@ -190,10 +190,12 @@ class OnDemandRepository(Repository):
         if self.stopping or not (idle_seconds or budget_mb):
             return []
         now = time.monotonic()
-        histories = self._histories.items()
-        present = [entry for entry, each in histories if entry.models or each.loads_under_way]
+        # A step's load goes on by itself after its ensemble has failed.
+        loading = {*self._loads.values()}
+        loading |= {entry for entry, each in self._histories.items() if each.loads_under_way}
+        present = [entry for entry in self._histories if entry.models or entry in loading]
         ensembles = [entry for entry in present if entry.steps]
-        own = {entry: self._resident(entry, now) for entry in present}
+        own = {entry: self._resident(entry, now, entry in loading) for entry in present}
         residents = dict(own)
         for ensemble in ensembles:  # whose steps are in use whenever it is
             for step in _steps_below(ensemble) & own.keys():
@@ -212,16 +214,15 @@ class OnDemandRepository(Repository):
         if chosen:
             self.publish()
         if len(chosen) < len(present):
-            is_loading = any(each.loads_under_way for _, each in histories)
-            seconds = _REVIEW_SECONDS_WHILE_LOADING if is_loading else _REVIEW_SECONDS
+            seconds = _REVIEW_SECONDS_WHILE_LOADING if loading else _REVIEW_SECONDS
             seconds = min(seconds, idle_seconds or seconds)
             self._timer = self._loop.call_later(max(seconds, _SHORTEST_SECONDS), self._review)
         return list(chosen)
 
-    def _resident(self, entry: Entry, now: float) -> Resident:
+    def _resident(self, entry: Entry, now: float, is_loading: bool) -> Resident:
         history, models = self._histories[entry], list(entry.models.values())
         size = sum(model.memory_bytes() for model in _with_stubs([*models, *entry.arriving]))
-        if history.loads_under_way or entry.is_loading:
+        if is_loading:
             return Resident(now, max(size, history.memory_bytes), must_stay=True)
         history.memory_bytes = size
         steps = (model for step in _steps_below(entry) for model in step.models.values())

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from stubd.base.cgroups import usable_cores
 from tests.support.commands import instances, stubd
 from tests.support.models import model, parameter, signature
 from tests.support.waiting import wait_until
@@ -44,6 +45,23 @@ class TritonPythonModel:
         )
         return [call.exec()]
 """
+# Answers with the threads of its ONNX Runtime session, and with its share of the cores.
+WITH_SESSION = """
+import onnx.parser, onnxruntime
+from stubd_stub.threads import thread_budget
+
+class TritonPythonModel:
+    def initialize(self, args):
+        text = '<ir_version: 9, opset_import: ["" : 20]> g (float x) => (float y) { y = Neg(x) }'
+        session = onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
+        self.threads = session.get_session_options().intra_op_num_threads
+
+    def execute(self, requests):
+        time.sleep(0.05)
+        return [answer(OUT=[os.getpid(), self.threads, thread_budget.count])]
+"""
+CORES = usable_cores()
+TWO_GET_FEWER = max(CORES // 2, 1) < min(CORES, psutil.cpu_count(logical=False) or CORES)
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
 
 
@@ -92,10 +110,26 @@ def test_the_count_and_the_thread_budget_follow_the_queue_up_and_down(server):
         assert len(instances(server, "queue")) == len(pids) == 3
         server.open_gate("queue-1")
     assert {each.result()[0] for each in answers} == pids
-    assert min(each.result()[1] for each in answers) < max(all_cores, 2)
+    assert min(each.result()[1] for each in answers) == min(max(CORES // 3, 1), all_cores)
     wait_for_stubs(server, "queue", 1)
     assert len(server.marks("queue-ended")) == 2
     assert ask(server, "queue", 0)[1] == all_cores
+
+
+@pytest.mark.skipif(not TWO_GET_FEWER, reason="two instances get as many threads here as one")
+def test_a_stub_whose_threads_cannot_follow_the_count_is_replaced(serve):
+    pytest.importorskip("onnxruntime")
+    server = serve({"m": scaled(1, 2, code=WITH_SESSION, down=600)})
+    first, threads, _ = ask(server, "m", 0)
+    with ThreadPoolExecutor(4) as pool:
+
+        def has_replaced_it():
+            list(pool.map(lambda _: ask(server, "m", 0), range(16)))
+            return not psutil.pid_exists(first)
+
+        wait_until(has_replaced_it, "the first stub to go", 60)
+    for _, session, share in (ask(server, "m", 0) for _ in range(2)):
+        assert session == share < threads
 
 
 @pytest.mark.parametrize("name", ["zero", "shared"])

@@ -177,6 +177,22 @@ def test_the_parameter_sets_each_instances_threads(start, text):
         assert server.infer("m", {"IN": 0})["OUT"] == 3
 
 
+@runs(FASTER, shared="SHARE_WEIGHTS", scaled="MAX_INSTANCES")
+def test_shared_weights_are_initialized_once_within_the_bounds(start, shared, scaled, tmp_path):
+    code = ECHO + "\n    def initialize(self, args):\n        mark('initialized')\n"
+    with start({"m": model(code, shared + scaled)}) as server:
+        assert server.infer("m", {"IN": 1})["OUT"] == 1
+    assert (tmp_path / "initialized").read_text() == "\n"
+    limits = Limits.of(config_of(scaled), Settings())
+    assert (limits.min_instances, limits.max_instances) == (0, 8)
+
+
+@runs(FASTER, text="on-demand")
+def test_an_on_demand_server_starts_no_stub_before_a_request(shell, text):
+    shell.run(text)
+    assert shell.server.is_ready("echo") and not shell.server.stubs()
+
+
 @runs(FASTER, text="BATCH_BY_SIZE")
 def test_the_parameter_turns_grouping_on_before_any_batch_has_run(text):
     config = config_of(text)

@@ -217,6 +217,15 @@ def test_polling_takes_no_change_that_only_one_listing_has_shown(serve, bucket):
     assert server.marks("loaded") == ["1 1", "2 2"]
 
 
+def test_on_demand_mode_copies_a_model_for_its_first_request_and_finds_new_ones(serve, bucket):
+    bucket.put("m", reader(1, 1))
+    server = serve(bucket.url, "--model-control-mode=on-demand", "--repository-poll-secs=0.1")
+    assert server.is_ready("m") and ask(server) == [1, 1]
+    bucket.put("later", reader(2, 2))
+    wait_until(lambda: server.post("/v2/models/later/generate", {"IN": 0}).ok, "the new model")
+    assert ask(server, "later") == [2, 2]
+
+
 def test_explicit_mode_copies_only_what_is_loaded_and_afresh_at_each_load(serve, bucket, tmp_path):
     ensemble = f"""platform: "ensemble" {signature("INT64")}
         ensemble_scheduling {{ step {{ model_name: "m" model_version: -1

@@ -92,3 +92,9 @@ def test_a_request_that_would_miss_its_deadline_is_refused_long_before_it(overlo
 def test_the_timeout_parameter_is_a_deadline(overloaded, protocol):
     with pytest.raises(InferenceServerException, match="Request timeout expired"):
         overloaded.infer("slow", protocol, {"timeout": 20_000_000}, IN=[0])
+
+
+def test_envoys_header_is_a_deadline(overloaded):
+    options = {"headers": {"X-Envoy-Expected-Rq-Timeout-Ms": "20000"}}
+    with pytest.raises(InferenceServerException, match=rf"\[504\] {OVERLOADED}"):
+        overloaded.infer("slow", "http", options, IN=[0])

@@ -11,6 +11,7 @@ from stubd.base.errors import ServingError
 from stubd.inference.envelope import Parameters
 from stubd.protocols.compression import WINDOW_BITS
 from stubd.protocols.http.answers import error_json
+from stubd.protocols.http.timeouts import ENVOY, timeout_ns
 
 if TYPE_CHECKING:
     from stubd.protocols.http.connection import HttpConnection
@@ -127,6 +128,7 @@ class Head(Parser):
         encoding = headers.get(b"content-encoding", b"").lower()
         self.encoding = b"" if encoding == b"identity" else encoding
         self.accepted_encoding = _preferred_encoding(headers.get(b"accept-encoding", b""))
+        self.timeout_ns = timeout_ns(headers, ENVOY)
         stated = headers.get(JSON_LENGTH)
         if stated is not None and not (stated.isdigit() and len(stated) < 19):
             raise HttpError("Inference-Header-Content-Length must be a number of bytes", 400)

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
+from time import monotonic_ns
 from typing import Any
 
 import orjson
@@ -53,6 +54,8 @@ class HttpRequest(ClientRequest):
         ClientRequest.__init__(self, connection.frontend, name, version)
         self.connection = connection
         self.head = head
+        if head.timeout_ns:
+            self.deadline_ns = monotonic_ns() + head.timeout_ns
         if access_log := self.frontend.access_log:
             connection.log_entry = access_log.begin("http", connection, self)
 

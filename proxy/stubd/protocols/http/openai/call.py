@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from time import monotonic_ns
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
@@ -18,6 +19,7 @@ from stubd.protocols.http.infer import HttpRequest
 from stubd.protocols.http.json_data import expect
 from stubd.protocols.http.large_json import read_object
 from stubd.protocols.http.openai.errors import FieldError
+from stubd.protocols.http.timeouts import OPENAI, timeout_ns
 from stubd.protocols.slicing import LIGHT_COST, Steps
 from stubd_shm.codes import Code
 from stubd_shm.plain import MOST_ROWS
@@ -132,3 +134,7 @@ class OpenAiRequest(HttpRequest):
     def __init__(self, connection: HttpConnection, head: Head, call: Call) -> None:
         super().__init__(connection, head)
         self.model_name, self.envelope = call.model, call.method.as_json
+        # A stream renews the client's time limit with each piece.
+        if not call.method.streams and (left_ns := timeout_ns(head.headers, OPENAI)):
+            deadline_ns = monotonic_ns() + left_ns
+            self.deadline_ns = min(self.deadline_ns or deadline_ns, deadline_ns)

@@ -1,10 +1,12 @@
 """Grouping by size and refusal under overload, on a real server."""
 
 import numpy as np
+import openai
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.models import model, parameter, signature, write_models
+from tests.support.plain import plain
 from tests.support.scheduling import Stream, declare, ensemble
 
 TEXTS = """
@@ -34,6 +36,12 @@ class TritonPythonModel:
         )
         return [call.exec()]
 """
+EMBEDS = """
+def embed(texts):
+    inputs = [pb_utils.Tensor("IN", np.array([0]))]
+    call = pb_utils.InferenceRequest(model_name="slow", inputs=inputs, requested_output_names=[])
+    raise RuntimeError(call.exec().error().message())
+"""
 OVERLOADED = "model 'slow' is overloaded, and cannot answer before the request's deadline"
 
 
@@ -44,6 +52,7 @@ def server(serve_for_module):
         "texts": model(TEXTS, BATCHES + parameter("BATCH_BY_SIZE", "true")),
         "slow": model(SLOW, ports),
         "calls": model(CALLS, ports),
+        "embeds": plain(EMBEDS),
         "steps": ensemble("slow IN OUT"),
     }
     return serve_for_module(models, "--model-control-mode=explicit", "--load-model=*")
@@ -98,3 +107,9 @@ def test_envoys_header_is_a_deadline(overloaded):
     options = {"headers": {"X-Envoy-Expected-Rq-Timeout-Ms": "20000"}}
     with pytest.raises(InferenceServerException, match=rf"\[504\] {OVERLOADED}"):
         overloaded.infer("slow", "http", options, IN=[0])
+
+
+def test_the_timeout_of_openais_client_is_a_deadline(overloaded):
+    client = openai.OpenAI(base_url=overloaded.url("/v1"), api_key="unused", max_retries=0)
+    with client, pytest.raises(openai.APIStatusError, match="is overloaded"):
+        client.embeddings.create(model="embeds", input="text", timeout=20)

@@ -37,6 +37,8 @@ class TritonPythonModel:
         return [call.exec()]
 """
 EMBEDS = """
+import triton_python_backend_utils as pb_utils
+
 def embed(texts):
     inputs = [pb_utils.Tensor("IN", np.array([0]))]
     call = pb_utils.InferenceRequest(model_name="slow", inputs=inputs, requested_output_names=[])

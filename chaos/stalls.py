@@ -57,6 +57,7 @@ class Stalls:
             while True:
                 answers = Counter(each.model for each in outcomes[before:] if not each.error)
                 waiting = {each.model for each in MIX if answers[each.model] < _ANSWERS_OF_EACH}
+                waiting.discard("scaled")  # whose own clients pause
                 if not probe.done() or probe.exception() or not probe.result():
                     waiting.add("a probe")
                 if not waiting or time.monotonic() > deadline:

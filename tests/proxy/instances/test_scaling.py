@@ -136,7 +136,7 @@ def test_a_stub_whose_threads_cannot_follow_the_count_is_replaced(serve):
 def test_at_zero_a_model_has_no_process_but_is_ready_and_answers(server, name):
     wait_for_stubs(server, name, 0)
     assert server.is_ready(name)
-    assert [each["state"] for each in instances(server, name)] == ["cold"]
+    wait_until(lambda: [each["state"] for each in instances(server, name)] == ["cold"], "health")
     assert ask(server, name, 5)[2] == 5
     wait_for_stubs(server, name, 0)
 

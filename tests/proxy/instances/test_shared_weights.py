@@ -157,7 +157,7 @@ def test_initialize_runs_once_and_each_instance_has_what_it_left(server):
     assert {first["instance"], second["instance"]} == {"large_0_0", "large_0_1"}
     for facts in first, second:
         assert (facts["data"], facts["fetched"], facts["has_folder"]) == ("old", 0, True)
-        assert f"[{facts['instance']}] executing" in server.log
+        server.wait_for_log(f"[{facts['instance']}] executing")
     assert ask(server, "large")["count"] > 2
 
 

@@ -102,8 +102,10 @@ def wait_until_unloaded(server, name):
 
 
 def let_idle_time_pass(server):
+    stops = server.log.count("stopped 'clock'")
     ask(server, "clock")
     wait_until_unloaded(server, "clock")
+    wait_until(lambda: server.log.count("stopped 'clock'") > stops, "the log to catch up")
 
 
 def test_an_unloaded_model_is_ready_and_looking_at_it_loads_nothing(server):
@@ -135,15 +137,16 @@ def test_a_model_with_a_request_a_stream_or_a_sequence_or_in_load_model_stays(se
         ask(server, "sequence", 5, sequence_id=1, sequence_start=True)
         for gate in "busy", "stream":
             server.wait_at_gate(gate)
+        before = len(server.log)
         let_idle_time_pass(server)
         unloaded = [
             name
-            for name in ("busy", "stream", "sequence", "pinned")
-            if f"unloading '{name}'" in server.log
+            for name in ("busy", "stream", "sequence")
+            if f"unloading '{name}'" in server.log[before:]
         ]
         for gate in "busy", "stream":
             server.open_gate(gate)
-    assert unloaded == []
+    assert unloaded == [] and not server.marks("pinned-unloaded")
     assert request.result() == -1 and '"OUT":1' in stream.result().text
     assert ask(server, "sequence", 0, sequence_id=1, sequence_end=True) == 5
     wait_until_unloaded(server, "sequence")
@@ -203,7 +206,8 @@ def test_the_budget_unloads_the_least_recently_used_model_and_the_ensemble_above
     wait_until_unloaded(server, "heavy_b")
     assert not server.marks("heavy_a-unloaded")
     assert ask(server, "e") == 1
-    assert server.marks("heavy_a-unloaded") and not server.marks("heavy_c-unloaded")
+    wait_until_unloaded(server, "heavy_a")
+    assert not server.marks("heavy_c-unloaded")
 
 
 def test_a_program_can_embed_an_on_demand_server(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Protocol
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
@@ -21,8 +22,17 @@ from stubd.memory.tensor_memory import TensorMemory
 from stubd_shm.codes import Code
 
 
+class Copy(Protocol):
+    """A front end's copy of an ensemble, which has requests of its own."""
+
+    async def drain(self, seconds: float) -> None: ...
+
+    def abort(self, error: ServingError) -> None: ...
+
+
 class Ensemble(Model):
     takes_device_inputs = True
+    uses_devices = False  # a tensor may stay on a GPU between two steps
 
     def __init__(
         self,
@@ -42,6 +52,7 @@ class Ensemble(Model):
         self.configure(config)
         self.steps = written_steps(config)
         self.runs: set[Run] = set()
+        self.copies: dict[int, Copy] = {}  # by front end
         limit = getattr(config.ensemble_scheduling, "max_inflight_requests", 0)  # a newer field
         self.gates = [Gate(limit) for _ in self.steps] if limit else None  # by step
         self._own_labels = self.labels
@@ -73,7 +84,7 @@ class Ensemble(Model):
             self._mismatch = f"in ensemble '{self.name}', {error.message}"
             self._note_revisions([])  # or the cache would go on answering
             raise ServingError(self._mismatch, field=error.field) from None
-        self._plan, self._mismatch = plan, None
+        self._plan, self._mismatch, self.uses_devices = plan, None, bool(for_devices)
         self.labels = {
             tensor: model.labels[name]
             for step, model in models.items()
@@ -123,6 +134,12 @@ class Ensemble(Model):
         answers = (ask(step.model, step.version, self.namespace) for step in self.steps)
         return all(await asyncio.gather(*answers))
 
+    async def drain(self, seconds: float) -> None:
+        copies = (copy.drain(seconds) for copy in self.copies.values())
+        await asyncio.gather(super().drain(seconds), *copies)
+
     def abort(self, error: ServingError) -> None:
+        for copy in self.copies.values():
+            copy.abort(error)
         for run in list(self.runs):
             run.request.cancel(error)

@@ -13,6 +13,8 @@ from stubd.front_ends.messages import QUESTION_BYTES, Launch
 from stubd.front_ends.peer import Peer
 from stubd.memory.tensor_memory import TensorMemory
 from stubd_shm.channel import Channel, Descriptors, close_all
+from stubd_shm.heap import ZONE_BYTES, address_of
+from stubd_shm.messages import INLINE_BYTES
 
 
 class CoreLink(Peer):
@@ -24,8 +26,17 @@ class CoreLink(Peer):
             partial(os._exit, os.EX_SOFTWARE),  # the core then starts another front end
             lambda address, size: memory.heap.block(address, size, release).data,
         )
-        self.loop = memory.loop
+        self.loop, self.memory = memory.loop, memory
+        self._zone = launch.zone
         self._questions = socket.socket(fileno=launch.questions)
+
+    def lend_data(self, data: Any, copies: bool = False) -> object:
+        """Copies a block that the core has lent, since that loan would end if this process died."""
+        address = (
+            address_of(data) if type(data) is memoryview and len(data) > INLINE_BYTES else None
+        )
+        is_borrowed = address is not None and address // ZONE_BYTES != self._zone
+        return Peer.lend_data(self, data, copies or is_borrowed)
 
     def ask_now(self, method: str, *arguments: object) -> tuple[Any, list[int]]:
         """Calls a method of the core, and blocks. Returns its value, and descriptors to close.

@@ -18,6 +18,7 @@ import msgpack
 from stubd.base.log import about, log
 from stubd.base.settings import Settings
 from stubd.front_ends.forwarded import Forwarding
+from stubd.front_ends.lent_ensembles import LentEnsembles
 from stubd.front_ends.messages import QUESTION_BYTES, Handover, Launch
 from stubd.front_ends.peer import Peer
 from stubd.front_ends.tallies import Tallies
@@ -70,6 +71,7 @@ class FrontEndProcess:
             on_failure.pop_all()
         self.pid = self._process.pid
         self.forwarding = Forwarding(self.peer, shared.gateway, shared.regions)
+        LentEnsembles(self.peer, row, shared.gateway)
         self.peer.methods |= {
             "control": shared.gateway.control,
             "describe": self._describe,

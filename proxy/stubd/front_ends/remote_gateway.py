@@ -14,6 +14,7 @@ from stubd.base.spinning import Polling
 from stubd.base.tasks import once_a_turn, spawn
 from stubd.front_ends import messages
 from stubd.front_ends.core_link import CoreLink
+from stubd.front_ends.ensemble_copies import EnsembleCopies
 from stubd.front_ends.remote_regions import as_reference, cuda_outputs
 from stubd.front_ends.tallies import SharedBudget, Tallies
 from stubd.inference.budget import Budget
@@ -49,6 +50,7 @@ class RemoteGateway:
         self._changes = tallies.model_changes
         self._told: dict[int, ModelInfo] = {}  # by slot; see MODEL_SLOTS
 
+        self._ensembles = EnsembleCopies(core, self, core.memory)
         self._polling = Polling(core.loop)
         self._alone_since_ns = 0  # when the only request under way was sent
         self._is_quick = False  # the last such request was
@@ -82,7 +84,13 @@ class RemoteGateway:
         key = self._first_key + request.key
         try:
             request.model = model = self.describe(name, version)
-            if model is None or not self._send_packed(key, request, model, version):
+            envelope = request.envelope
+            needs_core = self._traces or envelope.wants_timings or envelope.correlation_id
+            if model is None or needs_core or request.may_be_on_device or request.device_outputs:
+                self._send_whole(key, request, name, version)
+            elif not (model.takes_packed and self._send_packed(key, request, model, version)):
+                if not envelope.classes and self._ensembles.run(request, model, version):
+                    return
                 self._send_whole(key, request, name, version)
         except Exception as error:
             request.cancel(as_serving_error(error))
@@ -119,11 +127,7 @@ class RemoteGateway:
     def _send_packed(self, key: int, request: Request, model: ModelInfo, version: str) -> bool:
         """Checks and packs a request here, if the core need not look inside it."""
         envelope, core = request.envelope, self._core
-        if not model.takes_packed or self._traces or request.may_be_on_device:
-            return False
-        if envelope.correlation_id or envelope.wants_timings or envelope.classes:
-            return False
-        if request.device_outputs or len(envelope.outputs or ()) > len(model.signature.outputs):
+        if envelope.classes or len(envelope.outputs or ()) > len(model.signature.outputs):
             return False
         if model.decoupled:
             request.check_can_take(model)
@@ -211,7 +215,7 @@ class RemoteGateway:
                     request.envelope,
                     request.deadline_ns,
                     request.refusal_of_streams,
-                    request.has_counted_strings,
+                    request.has_counted_strings or request.is_step,
                     headers,
                     cuda_outputs(request) if request.device_outputs else None,
                 )

@@ -90,3 +90,6 @@ class CoreGateway(Gateway, Protocol):
 
     def submit_parcel(self, parcel: Parcel, name: str, version: str) -> int:
         """Says how many of its first requests the model has taken. The rest are for `submit`."""
+
+    def lendable(self, name: str, version: str) -> object:
+        """The loaded model, unless the server is one in which no front end may copy an ensemble."""

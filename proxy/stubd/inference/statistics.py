@@ -59,15 +59,28 @@ class Statistics:
 
     def record_parcel(self, parcel: Parcel, batches: Sequence[Times], now_ns: int) -> int:
         """Counts batches of a parcel, whose requests all succeeded. Returns how long they ran."""
-        if now_ns >= self.slice_end_ns:
-            self.begin_slice(now_ns)
+        self.touch(now_ns)
         each, rows, count = parcel.batch_size, parcel.batch_size * parcel.rows, len(batches)
         sums = list(map(sum, zip(*batches, strict=True)))
         self._add((rows, each), count, sums)
         self.queue_ns += (sums[0] - count * parcel.received_ns) * each
-        self.rows, self.last_ns = self.rows + count * rows, now_ns
+        self.rows += count * rows
         self.recent_ns.extend([now_ns - parcel.received_ns] * (count * each))
         return int(sums[-1] - sums[0])
+
+    def record_unbatched(self, rows: int, durations: Sequence[int]) -> None:
+        """Counts requests to an ensemble that have succeeded in a front end, by their times."""
+        self.touch(time.monotonic_ns())
+        took_ns = sum(durations)
+        self._add((rows, 1), len(durations), (0, 0, took_ns, took_ns))
+        self.rows += rows * len(durations)
+        self.recent_ns.extend(durations)
+
+    def touch(self, now_ns: int) -> None:
+        """Notes that a request has just ended. Call it before counting that request."""
+        self.last_ns = now_ns
+        if now_ns >= self.slice_end_ns:
+            self.begin_slice(now_ns)
 
     def record_failure(self, error: ServingError | None, took_ns: int) -> None:
         """`error` is None for a stream that ended well after it had sent an error."""

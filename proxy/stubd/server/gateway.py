@@ -89,6 +89,11 @@ class LocalGateway:
             return 0
         return model.take_parcel(parcel)
 
+    def lendable(self, name: str, version: str) -> Model | None:
+        if self._settings.model_control_mode == "on-demand":
+            return None  # a request in a front end would not keep the model from being unloaded
+        return self.repository.serving.get((name, version))
+
     def when_queued(self, action: Callable[[], object]) -> None:
         action()
 

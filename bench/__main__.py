@@ -11,9 +11,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench import machine, report, tools
-from bench.cases import CONTENDERS, Case, select
+from bench.cases import CASES, CONTENDERS, Case, select
 from bench.errors import CaseFailed, CaseSkipped
 from bench.figures import Result
+from bench.many_cores import MANY_CORES
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=2, help="length of a turn (default: 2)")
     add("--servers", default=",".join(CONTENDERS), help="any of these (default: %(default)s)")
     add("--output", type=Path, help="the results file (default: a new one in bench/results)")
+    add("--many-cores", action="store_true", help="run the cases for 16 cores or more instead")
     add("--list", action="store_true", help="print the cases and their goals")
     args = parser.parse_args()
     args.servers = args.servers.split(",")
@@ -31,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--servers takes any of {', '.join(CONTENDERS)}, with commas between")
     if args.rounds < 1 or args.seconds < 0.1:
         parser.error("--rounds must be at least 1, and --seconds at least 0.1")
-    args.cases = select(args.only, args.servers)
+    args.cases = select(args.only, args.servers, MANY_CORES if args.many_cores else CASES)
     if not args.cases:
         parser.error("no case matches; --list prints their names")
     return args

@@ -9,11 +9,12 @@ import numpy as np
 from bench.drivers.beside import Beside
 from bench.drivers.light_grpc import LightGrpc
 from bench.drivers.perf_analyzer import PerfAnalyzer
+from bench.drivers.varied_grpc import VariedGrpc
 from bench.drivers.wrk import Wrk
 from bench.figures import AtLeast, Better, Goal, Under
 from bench.footprint import ColdRequest, ManyModels, ScaleUp, SharedRecovery, SharedWeights
 from bench.http_client import HttpClient
-from bench.layouts import callees_in_triton, stubd_in_front, triton_in_front
+from bench.layouts import callees_in_triton, stubd_in_front, triton_in_front, two_front_ends
 from bench.plain_models import SMALL_PREDICT, embeddings
 from bench.probes import AtRest, Load, Probe, Recovery, Start, idle_cpu, memory
 from bench.python_api import PythonApi
@@ -40,7 +41,7 @@ def faster(times: float, *others: Goal) -> tuple[Goal, ...]:
 BUSY = faster(3, Better("p99", 1))
 BULK = faster(1, Better("cpu", 2))
 WITH_DIRECT = (*SERVERS, "direct")
-CONTENDERS = (*WITH_DIRECT, "mosec", "litserve", "tensors", "floor")
+CONTENDERS = (*WITH_DIRECT, "mosec", "litserve", "tensors", "one_process", "floor")
 WITH_TENSORS = ("stubd", "tensors")
 
 HTTP = PerfAnalyzer("http")
@@ -49,8 +50,11 @@ SHM = PerfAnalyzer("grpc", client_shm=True)
 JSON = Wrk(HttpClient(binary_input=False, binary_output=False))
 WRK_BINARY = Wrk(HttpClient())
 LIGHT_GRPC = LightGrpc()
+VARIED_BINARY, VARIED_JSON = replace(WRK_BINARY, varies=True), replace(JSON, varies=True)
+VARIED_GRPC = VariedGrpc()
 
 SMALL = Workload("identity")
+VARIED = Workload("identity", (32,))  # of which each request has from 8 to 56 values
 MEDIUM = Workload("identity", (3 * 224 * 224,))
 LARGE = Workload("identity", (4 * 1024 * 1024,))
 NUMBERS = Workload("identity", (10_000,))
@@ -95,7 +99,24 @@ BUSY_CORES = Workload(
 HALF_MORE = Better("p50", 1 / 1.5)
 BLS_BY_WIRE = "sidecar, 4 BLS calls of 16 MB, the wire"
 
+FRONT_ENDS_SMALL = "2 front ends, varied, HTTP, against none"
+WITH_ONE_PROCESS = ("stubd", "one_process")
+
 CASES = (
+    Case("varied, HTTP, concurrency 64", Load(VARIED, VARIED_BINARY, 64), faster(2)),
+    Case("varied, JSON, concurrency 64", Load(VARIED, VARIED_JSON, 64), faster(2)),
+    Case("varied, gRPC, concurrency 64", Load(VARIED, VARIED_GRPC, 64), faster(2)),
+    Case("varied, HTTP, concurrency 1", Load(VARIED, VARIED_BINARY, 1), faster(2)),
+    Case(
+        "varied, up to 14 KB, HTTP, concurrency 64",
+        Load(replace(VARIED, shape=(2000,)), VARIED_BINARY, 64),
+        faster(2),
+    ),
+    Case(
+        "varied, 768 floats as JSON, concurrency 16",
+        Load(replace(VARIED, shape=(768,)), VARIED_JSON, 16),
+        faster(2),
+    ),
     Case("small, HTTP, concurrency 1", Load(SMALL, HTTP, 1), faster(2)),
     Case("small, HTTP (wrk), concurrency 1", Load(SMALL, WRK_BINARY, 1), faster(2)),
     Case("small, gRPC, concurrency 1", Load(SMALL, GRPC, 1), faster(2)),
@@ -184,6 +205,31 @@ CASES = (
         faster(1),
         WITH_TENSORS,
     ),
+    Case(
+        FRONT_ENDS_SMALL,
+        Load(VARIED, VARIED_BINARY, 64, two_front_ends),
+        (Better("first_cpu", 3),),
+        WITH_ONE_PROCESS,
+    ),
+    Case(
+        "2 front ends, varied, JSON, against none",
+        Load(VARIED, VARIED_JSON, 64, two_front_ends),
+        (Better("first_cpu", 4),),
+        WITH_ONE_PROCESS,
+    ),
+    Case(
+        "2 front ends, 600 KB, against none",
+        Load(MEDIUM, WRK_BINARY, 64, two_front_ends),
+        (Under("relative_first_cpu", 2),),
+        WITH_ONE_PROCESS,
+        relative_to=FRONT_ENDS_SMALL,
+    ),
+    Case(
+        "2 front ends, ensemble of 3, against none",
+        Load(ENSEMBLE, WRK_BINARY, 64, two_front_ends),
+        (),
+        WITH_ONE_PROCESS,
+    ),
     Case("Python API, small", PythonApi(SMALL), (), ("stubd",)),
     Case("Python API, 16 MB", PythonApi(LARGE), (), ("stubd",)),
     # In these, stubd's figure is that of the two servers together, and Triton's is its own alone.
@@ -213,13 +259,15 @@ CASES = (
 )
 
 
-def select(substrings: Sequence[str], servers: Sequence[str]) -> list[Case]:
+def select(
+    substrings: Sequence[str], servers: Sequence[str], cases: Sequence[Case] = CASES
+) -> list[Case]:
     """The cases that match any substring and run on any of the servers, with their references."""
     matching = [
         case
-        for case in CASES
+        for case in cases
         if any(part.lower() in case.name.lower() for part in substrings or [""])
         and set(case.servers) & set(servers)
     ]
     names = {name for case in matching for name in (case.name, case.relative_to)}
-    return [case for case in CASES if case.name in names]
+    return [case for case in cases if case.name in names]

@@ -5,7 +5,8 @@ from statistics import median
 
 # Metric name to value, in seconds, bytes, cores or requests a second.
 Sample = dict[str, float]
-OTHER_RIVALS = ("mosec", "litserve", "tensors")  # the last is stubd itself, through its tensor API
+# The last two are stubd itself: through its tensor API, and with no front ends.
+OTHER_RIVALS = ("mosec", "litserve", "tensors", "one_process")
 
 
 @dataclass
@@ -39,11 +40,12 @@ class Result:
         return median(differences) if differences else None
 
     def relate_to(self, reference: "Result") -> None:
-        """Adds each server's time per request as a multiple of its own in another case."""
+        """Adds each server's times per request as multiples of its own in another case."""
         for server, samples in self.rounds.items():
-            if base := reference.median(server, "p50"):
-                for sample in samples:
-                    sample["relative"] = sample["p50"] / base
+            for metric, relative in ("p50", "relative"), ("first_cpu", "relative_first_cpu"):
+                if base := reference.median(server, metric):
+                    for sample in samples:
+                        sample[relative] = sample[metric] / base
 
 
 @dataclass(frozen=True)

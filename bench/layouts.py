@@ -15,7 +15,15 @@ Layout = Callable[[str, Sequence[Model], bool], AbstractContextManager[Server]]
 
 
 def alone(name: str, models: Sequence[Model], client_shm: bool) -> AbstractContextManager[Server]:
+    if name == "one_process":
+        return serve("stubd", models, client_shm, ["--front-ends=0"])
     return serve(name, models, client_shm) if name in SERVERS else serve_other(name)
+
+
+def two_front_ends(
+    name: str, models: Sequence[Model], client_shm: bool
+) -> AbstractContextManager[Server]:
+    return serve(name, models, client_shm, ["--front-ends=2"])
 
 
 def stubd_in_front(

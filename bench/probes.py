@@ -13,7 +13,7 @@ from bench.figures import Sample
 from bench.http_client import HttpClient
 from bench.layouts import Layout, alone
 from bench.repository import Model
-from bench.servers import TIMEOUT_SECONDS, Server, serve
+from bench.servers import TIMEOUT_SECONDS, Server, process_cpu_seconds, serve
 from bench.workload import Workload, compare
 
 WARM_UP_SECONDS = 0.5
@@ -58,7 +58,8 @@ class Load:
     def prepare(self, server_name: str, seconds: float) -> Iterator[Measure]:
         workload = self.workload
         self.driver.require()
-        models = [Model(workload.model, "", workload.extra_config), *map(Model, workload.calls)]
+        callees = (Model(name, "", workload.callees_config) for name in workload.calls)
+        models = [Model(workload.model, "", workload.extra_config), *callees]
         layout = self.layout if server_name == "stubd" else alone
         with layout(server_name, models, self.driver.client_shm) as server:
             with server.blamed():
@@ -79,7 +80,9 @@ class Load:
         # the server's own count, taken at the same two moments.
         succeeded_before, failed_before = server.request_counts(self.workload.model)
         cpu_before, client_cpu_before = server.cpu_seconds(), own_cpu_seconds()
+        first_cpu_before = process_cpu_seconds(first := server.processes()[0])
         run = self.driver.run(server, self.workload, self.concurrency, seconds)
+        first_cpu = process_cpu_seconds(first) - first_cpu_before
         client_cpu = own_cpu_seconds() - client_cpu_before
         succeeded, failed = self._settled_counts(server)
         cpu = server.cpu_seconds() - cpu_before
@@ -90,6 +93,7 @@ class Load:
             raise CaseFailed(f"it counted {succeeded} requests, but the client saw {run.requests}")
         return run.sample() | {
             "cpu": cpu / succeeded,
+            "first_cpu": first_cpu / succeeded,
             "client_cpu": client_cpu / succeeded,
             "requests": succeeded,
         }

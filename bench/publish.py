@@ -10,6 +10,7 @@ from typing import Any
 from bench import report, tools
 from bench.cases import CASES
 from bench.figures import AtLeast, Bar, Better, Goal, Result, Under, goals_met
+from bench.many_cores import MANY_CORES
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
 CONTEXT = ("date", "machine", "stubd", "peers", "rounds")
@@ -40,7 +41,7 @@ class Row:
 def merge(runs: Sequence[dict[str, Any]]) -> list[Row]:
     """A later run's case replaces an earlier one's. Cases that no longer exist are dropped."""
     rows = {case["name"]: _row(case, run) for run in runs for case in run["cases"]}
-    return [rows[case.name] for case in CASES if case.name in rows]
+    return [rows[case.name] for case in (*CASES, *MANY_CORES) if case.name in rows]
 
 
 def _row(case: dict[str, Any], run: dict[str, Any]) -> Row:
@@ -82,6 +83,8 @@ def _note(row: Row) -> str:
     result = row.result
     if result.skipped:
         return f"skipped, because {result.skipped}"
+    if note := report.describe_first_process(result):
+        return note
     if result.values("stubd", "relative"):
         reference = next(case.relative_to for case in CASES if case.name == row.name)
         relative = report.shown(result, "stubd", "relative")

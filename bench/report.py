@@ -28,6 +28,8 @@ METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "p99": ("p99", duration),
     "cpu": ("server CPU a request", duration),
     "client_cpu": ("client CPU a request", duration),
+    "first_cpu": ("first process's CPU", duration),
+    "relative_first_cpu": ("first process's relative CPU", digits),
     "relative": ("relative p50", digits),
     "share": ("share of the best possible", lambda share: f"{share:.0%}"),
     "time": ("time", duration),
@@ -91,6 +93,19 @@ def describe_share(result: Result) -> str:
     return "" if share == "-" else f"stubd reaches {share} of the best possible"
 
 
+def describe_first_process(result: Result) -> str:
+    """What front ends take off the first process. Empty unless the rival is stubd with none."""
+    if result.rival != "one_process" or not (ratio := result.ratio("first_cpu")):
+        return ""
+    ours, theirs = (shown(result, server, "first_cpu") for server in ("stubd", "one_process"))
+    note = f"the first process takes {ours} a request against {theirs}, or 1/{ratio:.1f}"
+    if result.values("stubd", "relative_first_cpu"):
+        note += (
+            f", and {shown(result, 'stubd', 'relative_first_cpu')} times its time for a small one"
+        )
+    return note
+
+
 def shown(result: Result, server: str, metric: str) -> str:
     value = result.median(server, metric)
     return "-" if value is None else METRICS[metric][1](value)
@@ -110,6 +125,7 @@ def markdown(cases: Sequence[Case], results: dict[str, Result], context: dict[st
             overhead := describe_overhead(result)
             or describe_floor(result)
             or describe_share(result)
+            or describe_first_process(result)
         ):
             notes.append(f"- {case.name}: {overhead}")
         elif case.relative_to:

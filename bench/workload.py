@@ -28,6 +28,7 @@ class Workload:
     sequence_length: int = 0
     calls: tuple[str, ...] = ()  # the other models that must be loaded
     extra_config: str = ""  # for the model itself
+    callees_config: str = ""  # for each of those others
     given: Tensors | None = None  # in place of random inputs
 
     def inputs(self) -> Tensors:

@@ -44,7 +44,8 @@ bench-gpu: .venv/.test .venv/.$(GPU)
 	$(BIN)/python -m bench.gpu_models
 
 chaos: .venv/.base
-	$(BIN)/python -m chaos --kills $(KILLS) --seed $(SEED)
+	$(BIN)/python -m chaos --kills $(KILLS) --seed $(SEED) --front-ends 0
+	$(BIN)/python -m chaos --kills $(KILLS) --seed $(SEED) --front-ends 2
 
 soak: .venv/.base
 	$(BIN)/python -m chaos.soak --minutes $(MINUTES) --seed $(SEED)

@@ -55,16 +55,21 @@ class Tally:
     """Takes a run round by round, and keeps only counts and the first example of each breach."""
 
     def __init__(self) -> None:
-        self.answered = self.failed = self.refused = 0
+        self.answered = self.failed = self.refused = self.cut = 0
         self.loads_may_be_killed = False  # and then fail the requests that wait for them
         self.instants = 0  # kills between a stub's taking a batch and the model's first line
         self.breaches: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
 
     def add(
-        self, outcomes: Iterable[Outcome], executions: Executions, *, is_short: bool = False
+        self,
+        outcomes: Iterable[Outcome],
+        executions: Executions,
+        *,
+        is_short: bool = False,
+        may_be_cut: bool = False,
     ) -> None:
-        """`is_short`: the proxy's limits were lowered in this round."""
+        """In this round, limits were lowered (`is_short`) or front ends killed (`may_be_cut`)."""
         for execution, count in executions.items():
             if count > 1:
                 self._note(TWICE, execution)
@@ -75,6 +80,8 @@ class Tally:
                 self._note(WRONG, outcome)
             if is_short and _is_fair_refusal(outcome, executions):
                 self.refused += 1
+            elif may_be_cut and outcome.is_cut:
+                self.cut += 1
             elif outcome.endings != 1:
                 self._note(UNENDED, outcome)
             elif not outcome.error:

@@ -24,14 +24,15 @@ class Rounds:
         self.tally = Tally()
         self.outcomes: list[Outcome] = []  # of the round under way
 
-    def play(
-        self, meanwhile: Callable[[], object] = lambda: None, *, is_short: bool = False
-    ) -> None:
-        """Each client asks at least once, and goes on until `meanwhile` returns."""
+    def play(self, meanwhile: Callable[[], object] = lambda: None, **excuses: bool) -> None:
+        """Each client asks at least once, and goes on until `meanwhile` returns.
+
+        `excuses` are the keywords of `Tally.add`.
+        """
         self._played += 1
         with load(self._server, self._seed << 32 | self._played, self._pause) as self.outcomes:
             meanwhile()
-        self.tally.add(self.outcomes, self._server.ledger.take(), is_short=is_short)
+        self.tally.add(self.outcomes, self._server.ledger.take(), **excuses)
 
     def finish(self, before: Usage, killer: Killer) -> list[Row]:
         self.play()  # every model must serve again

@@ -20,6 +20,7 @@ from chaos.repository import write_repository
 from stubd_shm.launch import STUB_TITLE
 
 _SECONDS_TO_START_OR_STOP = 90
+_FRONT_END = "stubd.front_ends.main"
 _HEAP = "/memfd:stubd-tensors"
 
 
@@ -62,6 +63,22 @@ class Server:
                     found.append((words[1], child))
         return sorted(found, key=lambda each: each[0])
 
+    def front_ends(self) -> list[psutil.Process]:
+        found = []
+        for child in self.proxy.children():
+            with suppress(psutil.NoSuchProcess):
+                if _FRONT_END in child.cmdline():
+                    found.append(child)
+        return found
+
+    def clients_not_with(self, processes: set[psutil.Process]) -> int:
+        """How many connections the server has, other than those that these processes hold."""
+        ports, pids = (self.http_port, self.grpc_port), {each.pid for each in processes}
+        return sum(
+            each.laddr.port in ports and each.status == "ESTABLISHED" and each.pid not in pids
+            for each in psutil.net_connections("tcp")
+        )
+
     def count_in_log(self, pattern: str) -> int:
         with self.log.open(errors="replace") as lines:
             return sum(bool(re.search(pattern, line)) for line in lines)
@@ -75,6 +92,7 @@ class Server:
                     heap_sizes.append(path.stat().st_blocks * 512)
                 else:
                     descriptors += 1
+        descriptors += sum(each.num_fds() for each in self.front_ends())
         memory = self.proxy.memory_info()
         return Usage(
             memory.rss - memory.shared,
@@ -82,7 +100,7 @@ class Server:
             len(heap_sizes) - 1,
             descriptors,
             len(list(Path("/dev/shm").glob(f"stubd-segment-{self.proxy.pid}-*"))),
-            sum(1 + len(stub.children(recursive=True)) for _, stub in self.stubs()),
+            sum(_family_size(stub) for _, stub in self.stubs()) + len(self.front_ends()),
         )
 
     def _port(self, protocol: str) -> int:
@@ -95,6 +113,13 @@ class Server:
                 raise ServerGone(f"the server did not start in {_SECONDS_TO_START_OR_STOP} s")
             time.sleep(0.05)
         return int(found[1])
+
+
+def _family_size(stub: psutil.Process) -> int:
+    try:
+        return 1 + len(stub.children(recursive=True))
+    except psutil.NoSuchProcess:  # it was scaled down just now
+        return 0
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Leaves the running proxy short of descriptors or of address space, for a moment."""
+"""Leaves the proxy or a front end short of descriptors or of address space, for a moment."""
 
 import random
 import socket
@@ -26,11 +26,13 @@ class Shortages:
         self._rounds = rounds
         self._random = random.Random(seed)
         self._count = 0
+        self._victim = server.proxy
 
     def disturb(self) -> None:
         kinds = [self._few_descriptors, self._little_address_space, self._idle_connections]
         for kind in self._random.sample(kinds, len(kinds)):
             self._server.require_running()
+            self._victim = self._random.choice([self._server.proxy, *self._server.front_ends()])
             with suppress(psutil.NoSuchProcess):
                 kind()
             self._count += 1
@@ -43,18 +45,18 @@ class Shortages:
         return [Row("limits lowered", str(self._count), "1 or more", not self._count)]
 
     def _few_descriptors(self) -> None:
-        most = self._server.proxy.num_fds() + self._random.randint(-60, 5)
+        most = self._victim.num_fds() + self._random.randint(-60, 5)
         with self._limited(psutil.RLIMIT_NOFILE, most):
             time.sleep(_SECONDS)
 
     def _little_address_space(self) -> None:
-        most = self._server.proxy.memory_info().vms + self._random.randint(2, 16) * _MB
+        most = self._victim.memory_info().vms + self._random.randint(2, 16) * _MB
         with self._limited(psutil.RLIMIT_AS, most):
             time.sleep(_SECONDS)
 
     def _idle_connections(self) -> None:
         server = self._server
-        most = server.proxy.num_fds() + _IDLE_CONNECTIONS // 3
+        most = self._victim.num_fds() + _IDLE_CONNECTIONS // 3
         with self._limited(psutil.RLIMIT_NOFILE, most), ExitStack() as connections:
             for _ in range(_IDLE_CONNECTIONS):
                 port = self._random.choice([server.http_port, server.grpc_port])
@@ -65,18 +67,18 @@ class Shortages:
 
     @contextmanager
     def _limited(self, resource: int, most: int) -> Iterator[None]:
-        proxy = self._server.proxy
-        usual = proxy.rlimit(resource)
+        victim = self._victim
+        usual = victim.rlimit(resource)
         with closing(HttpClient(self._server.http_port)) as client, ThreadPoolExecutor(1) as pool:
             client.call("GET", "/v2/health/live")  # connected before the shortage
-            proxy.rlimit(resource, (most, usual[1]))
+            victim.rlimit(resource, (most, usual[1]))
             try:
                 # Larger than any answer of the load, so the proxy has no mapping for it yet.
                 model = self._random.choice(["plain", "spared", "batched"])
                 large = pool.submit(ask_for_copies, client, model, self._random.randint(2, 40))
                 yield
             finally:
-                proxy.rlimit(resource, usual)
+                victim.rlimit(resource, usual)
                 self._restore_inherited(resource, most, usual)
         self._rounds.outcomes.append(large.result())
 

@@ -35,7 +35,13 @@ def test_a_short_run_keeps_every_promise(tmp_path):
     run = chaos(tmp_path, "--kills=16", "--seed=1")
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(r"stubs killed +16 ", run.stdout)
-    for trouble in "files edited", "limits lowered", "readers stalled", "models unloaded":
+    for trouble in (
+        "files edited",
+        "limits lowered",
+        "readers stalled",
+        "front ends killed",
+        "models unloaded",
+    ):
         assert re.search(rf"{trouble} +[1-9]", run.stdout)
 
 

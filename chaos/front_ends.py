@@ -31,6 +31,8 @@ class FrontEndKills:
             try:
                 self._connections += self._server.clients_not_with(set(front_ends) - {victim})
                 victim.kill()
+                while victim.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.001)
             finally:
                 self._server.proxy.resume()
             self._kills += 1
@@ -39,8 +41,9 @@ class FrontEndKills:
         pass
 
     def rows(self) -> list[Row]:
-        cut = self._tally.cut
+        # grpcio may begin one more call on a connection whose end it has not yet dealt with.
+        cut, most = self._tally.cut, self._connections + self._kills
         return [
             Row("front ends killed", str(self._kills), "1 or more", not self._kills),
-            Row(CUT, str(cut), str(self._connections), cut > self._connections),
+            Row(CUT, str(cut), str(most), cut > most),
         ]

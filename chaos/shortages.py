@@ -17,6 +17,7 @@ from chaos.server import Server
 
 _SECONDS, _SECONDS_TO_RECOVER = 0.4, 0.3
 _IDLE_CONNECTIONS = 150
+_FEWEST_DESCRIPTORS = 16
 _MB = 1 << 20
 
 
@@ -45,7 +46,7 @@ class Shortages:
         return [Row("limits lowered", str(self._count), "1 or more", not self._count)]
 
     def _few_descriptors(self) -> None:
-        most = self._victim.num_fds() + self._random.randint(-60, 5)
+        most = max(self._victim.num_fds() + self._random.randint(-60, 5), _FEWEST_DESCRIPTORS)
         with self._limited(psutil.RLIMIT_NOFILE, most):
             time.sleep(_SECONDS)
 

@@ -22,6 +22,8 @@ _INTERPRETER = "Python {python}, NumPy {numpy} ({executable})"
 def status_of(model: StubModel) -> ModelStatus:
     if not model.instances:  # it is loading
         return ModelStatus(model.in_flight, instances=list(_instances_and_stubs(model)))
+    for stub in model.stubs:
+        stub.express.unpack()  # or its requests would not be counted
     staged = (islice(stub.batches.values(), stub.concurrency, None) for stub in model.stubs)
     return ModelStatus(
         model.in_flight,

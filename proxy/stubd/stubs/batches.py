@@ -61,6 +61,7 @@ class Workload(ABC):
         "requests_taken",
         "seat",
         "slots",
+        "unsent",
     )
 
     def __init__(self, model: StubOwner, link: Link) -> None:
@@ -89,6 +90,9 @@ class Workload(ABC):
         self._takes_work = False
         self.batch_ns = _STAGED_NS  # a running estimate, quick to rise
         self._unticketed = self._skips_owed = 0
+        # Messages with batches, until `flush`. The link may send its outbox at any time, and a stub
+        # skips a batch that comes before its ticket.
+        self.unsent: list[bytes] = []
         self._recall_timer: asyncio.TimerHandle | None = None
         self.express = ExpressLane(self)
         link.after_reading = self.express.settle
@@ -137,7 +141,7 @@ class Workload(ABC):
                         link.lent[place[0]] = block
                         loans.append(place)
                 records.append(record)
-            link.outbox.append(
+            self.unsent.append(
                 messages.batch_header(messages.EXECUTE, len(records)) + b"".join(records)
             )
         except Exception as fault:
@@ -183,6 +187,8 @@ class Workload(ABC):
             return
         os.eventfd_write(self.link.channel.descriptors.tickets, self._unticketed)
         self._unticketed = 0
+        self.link.outbox += self.unsent
+        self.unsent.clear()
         self.link.flush()
         if len(self.batches) > self.concurrency:
             self._watch_staged()
@@ -295,6 +301,8 @@ class Workload(ABC):
         self._respond([message[1:]])
 
     def _respond(self, responses: Sequence[Message]) -> None:
+        if self.express.passed:
+            self.express.settle()  # those answers came first
         signature = self.model.signature
         declared_shapes = signature.output_shapes
         adopted: Adopted = {}

@@ -27,12 +27,12 @@ _PARCEL = itemgetter(0)
 
 
 class ExpressLane(ParcelHolder):
-    __slots__ = ("_passed", "_stub", "parcels")
+    __slots__ = ("_stub", "parcels", "passed")
 
     def __init__(self, stub: Workload) -> None:
         self._stub = stub
         self.parcels: dict[int, Parcel] = {}  # by the key of each batch that is in the lane
-        self._passed: list[tuple[Parcel, Times, bytes]] = []  # since the last `settle`
+        self.passed: list[tuple[Parcel, Times, bytes]] = []  # since the last `settle`
         stub.link.handlers[messages.PASSED] = self._on_passed
 
     def start(self, parcel: Parcel, start: int, end: int) -> int:
@@ -41,7 +41,7 @@ class ExpressLane(ParcelHolder):
         if size > 1:
             records = [b"".join(records[at : at + size]) for at in range(0, len(records), size)]
         header = messages.batch_header(messages.EXPRESS, size)
-        stub.link.outbox.append(header + header.join(records))
+        stub.unsent.append(header + header.join(records))
         keys = parcel.keys[start:end:size]
         self.parcels.update(dict.fromkeys(keys, parcel))
         stub.batches.update(dict.fromkeys(keys, ((), ())))  # they keep their places in its order
@@ -51,9 +51,9 @@ class ExpressLane(ParcelHolder):
 
     def settle(self) -> None:
         """Counts the batches that have passed, and then hands on their results."""
-        if not self._passed:
+        if not self.passed:
             return
-        passed, self._passed = self._passed, []
+        passed, self.passed = self.passed, []
         model, now_ns, took_ns = self._stub.model, monotonic_ns(), 0
         for parcel, group in groupby(passed, _PARCEL):
             _, times, results = zip(*group, strict=True)
@@ -81,7 +81,7 @@ class ExpressLane(ParcelHolder):
         _, key, times, results = message
         if (parcel := self.parcels.pop(key, None)) is not None:
             del self._stub.batches[key]
-            self._passed.append((parcel, times, results))
+            self.passed.append((parcel, times, results))
         else:
             _, responses = msgpack.unpackb(results, use_list=False)
             self._stub.link.handlers[messages.DONE]((messages.DONE, key, responses, (), times, ()))

@@ -5,6 +5,7 @@ The tests run a core in this process and play its front end, so they choose what
 
 import asyncio
 import os
+import select
 import signal
 from contextlib import asynccontextmanager
 
@@ -17,6 +18,7 @@ from stubd.inference.parcel import Parcel
 from stubd.inference.request import Request
 from stubd.server.core import Core
 from tests.support.models import model, signature, write_models
+from tests.support.waiting import wait_until
 
 # The first number of a request says what to do with it.
 ANSWER, FAIL, CRASH, CALL, SEND, LARGE, HOLD = range(7)
@@ -209,3 +211,35 @@ def test_a_stub_that_dies_before_it_starts_a_parcel_costs_nothing(run):
 
     outcomes, _ = run("quick", [ANSWER] * 5, meanwhile)
     assert outcomes == list(range(5))
+
+
+def test_another_message_to_the_stub_does_not_send_a_parcel_without_its_tickets(run):
+    async def meanwhile(parcel, model):
+        (stub,) = model.stubs
+        stub.set_verbose()
+        stub.link.flush()
+        select.select([stub.link.channel.reader.filled], [], [], 0.2)  # the dispatcher is late
+
+    outcomes, _ = run("quick", [ANSWER], meanwhile)
+    assert outcomes == [0]
+
+
+@pytest.mark.parametrize("action", [FAIL, SEND, LARGE])
+def test_one_stubs_answers_keep_their_order(run, action, tmp_path):
+    async def meanwhile(parcel, model):
+        (stub,) = model.stubs
+        stub.flush()
+        wait_until((tmp_path / "at-held").exists, "all answers to be there for one read")
+        (tmp_path / "held").touch()
+        await until(lambda: len(parcel.outcomes) == 4)
+        assert list(parcel.outcomes) == [0, 1, 2, 3]
+
+    run("quick", [ANSWER, action, ANSWER, HOLD], meanwhile)
+
+
+def test_health_counts_the_requests_of_a_parcel(run):
+    async def meanwhile(parcel, model):
+        status = model.status()
+        assert status.instances[0].open_requests == 3
+
+    run("quick", [ANSWER] * 3, meanwhile)

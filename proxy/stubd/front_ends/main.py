@@ -145,7 +145,8 @@ async def _beat(tallies: Tallies, row: int) -> None:
 def _main() -> None:
     libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # A service manager signals every process, but it is for the core to say when to stop.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)
     faulthandler.enable()
     launch: Launch = pickle.load(sys.stdin.buffer)
     gc.set_threshold(*launch.gc_thresholds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import os
 import pickle
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -40,6 +42,13 @@ class Shared(NamedTuple):
     memory: TensorMemory
     regions: Regions
     tallies: Tallies
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """A front end has another working directory."""
+    paths = {name: each for name, each in vars(settings).items() if isinstance(each, Path)}
+    changes: dict[str, Any] = {name: path.absolute() for name, path in paths.items()}
+    return dataclasses.replace(settings, **changes)
 
 
 class FrontEndProcess:
@@ -108,7 +117,7 @@ class FrontEndProcess:
             (self._clients, clients), (self._questions, questions) = connect(), connect()
             heap, tallies = shared.memory.heap.descriptor, shared.tallies.descriptor
             launch = Launch(
-                settings=shared.settings,
+                settings=_with_absolute_paths(shared.settings),
                 core_pid=os.getpid(),
                 gc_thresholds=gc.get_threshold(),
                 front_ends=shared.tallies.front_ends,
@@ -129,6 +138,7 @@ class FrontEndProcess:
                 [sys.executable, "-m", _MODULE],
                 stdin=stdin,
                 cwd="/",  # `-m` would import from the server's working directory
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=(heap, tallies, clients, questions, *channel.descriptors),
                 start_new_session=True,  # Ctrl-C is for the core, which then drains the front ends
             )
@@ -192,8 +202,9 @@ class FrontEndProcess:
             self._loop.remove_reader(each)
             each.close()
         self.kill()
-        self.exit_status = self._process.wait()
-        self.peer.receive()  # what it logged last
+        status = self._process.wait()
+        self.peer.receive()  # what it logged last; a "ready" here must not report the death too
+        self.exit_status = status
         self.peer.close()
         self._shared.tallies.clear(self.row)
         self._zone.retire()

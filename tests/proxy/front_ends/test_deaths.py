@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support.commands import stubd, stubd_json
@@ -141,13 +140,16 @@ def test_a_signal_to_every_process_still_lets_requests_finish(serve):
     with raw_http(server) as client:
         client.send(http_request(document([1], id="slow"), model="gated"))
         server.wait_at_gate("slow")
-        for process in *server.front_ends(), psutil.Process(server.pid):
+        for process in server.front_ends():
+            process.send_signal(signal.SIGINT)
             process.terminate()
+        server.process.terminate()
         server.wait_for_log("SIGTERM")
         server.open_gate("slow")
         assert client.reply().data == [1]
     assert server.process.wait(30) == 0
     assert "front end" not in server.log.partition("SIGTERM")[2]
+    assert "Its connections are lost" not in server.log
 
 
 def test_a_server_whose_front_ends_cannot_start_says_so(serve, tmp_path):

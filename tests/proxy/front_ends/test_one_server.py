@@ -203,6 +203,20 @@ def test_front_ends_follow_the_logs_format_and_keep_their_lines_whole(serve):
     assert sorted(int(each["id"]) for each in entries) == list(range(100))
 
 
+def test_relative_paths_mean_the_same_in_a_front_end(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in "conf", "lib":
+        Path(folder).mkdir()
+    Path("conf/keys").write_text("secret")
+    Path("lib/sitecustomize.py").write_text("import sys\nprint('imported by', sys.orig_argv[-1])")
+    flags = "--front-ends=1", "--api-keys-file=conf/keys", "--access-log-file=conf/access.log"
+    server = serve({}, *flags, env={"PYTHONPATH": "lib", "PYTHONUNBUFFERED": "1"})
+    reply = server.post("/v2/models/absent/infer", headers={"Authorization": "Bearer secret"})
+    assert reply.status_code == 404
+    wait_until(lambda: "absent" in Path("conf/access.log").read_text(), "the request's line")
+    assert "imported by stubd.front_ends.main" in server.log
+
+
 @pytest.mark.parametrize(
     ("cores", "settings", "count"),
     [

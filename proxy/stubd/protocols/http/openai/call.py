@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,14 +10,15 @@ import orjson
 
 from stubd.base.errors import ServingError
 from stubd.base.log import log
+from stubd.inference.gateway import ModelInfo
 from stubd.inference.interface import Method, json_input
 from stubd.inference.request import Tensor
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.control import Document
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.infer import HttpRequest
-from stubd.protocols.http.json_data import expect
-from stubd.protocols.http.large_json import read_object
+from stubd.protocols.http.json_data import expect, parse_object
+from stubd.protocols.http.large_json import in_steps, read_object
 from stubd.protocols.http.openai.errors import FieldError
 from stubd.protocols.http.timeouts import OPENAI, timeout_ns
 from stubd.protocols.slicing import LIGHT_COST, Steps
@@ -89,9 +90,13 @@ class Call(NamedTuple):
             )
 
 
+Start = Callable[[HttpConnection, Head, Call], None]
+
+
 def member(members: Document, name: str, kind: type[_Value], default: _Value | None) -> _Value:
     """Takes a member out. Without a default, it is required."""
-    value = members.pop(name, default)
+    if type(value := members.pop(name, default)) is kind:
+        return value
     try:
         return expect(kind, value, f"'{name}'")
     except ServingError as error:
@@ -99,11 +104,27 @@ def member(members: Document, name: str, kind: type[_Value], default: _Value | N
         raise FieldError(name, error.message, reason) from None
 
 
-def read_call(connection: HttpConnection, body: Body, *functions: str) -> Steps[Call]:
-    """`functions` are those that can serve the route, the best first."""
+def with_call(
+    connection: HttpConnection, head: Head, body: Body, start: Start, *functions: str
+) -> None:
+    """Reads a request for `start`. `functions` are those that can serve it, the best first."""
+    if len(body) <= LIGHT_COST:  # a shortcut past the steps
+        document = parse_object(body)
+        name = member(document, "model", str, None)
+        try:
+            model = connection.frontend.model_to_run(name, "")
+        except ServingError:
+            model = None  # the steps give the error its form
+        if model:
+            return start(connection, head, _call_of(name, model, document, functions))
+    return in_steps(connection, _read_then(connection, head, body, start, functions))
+
+
+def _read_then(
+    connection: HttpConnection, head: Head, body: Body, start: Start, functions: Sequence[str]
+) -> Steps[None]:
     document = yield from read_object(connection, body)
-    members = {name: value for name, value in document.items() if value is not None}
-    name = member(members, "model", str, None)
+    name = member(document, "model", str, None)
     try:
         model = yield from connection.frontend.loaded_model(name, "")
     except ServingError as error:
@@ -112,7 +133,12 @@ def read_call(connection: HttpConnection, body: Body, *functions: str) -> Steps[
         raise FieldError("model", error.message, "model_not_found", 404) from None
     if len(body) > LIGHT_COST:
         yield len(body)  # for what the route does with it
+    start(connection, head, _call_of(name, model, document, functions))
+
+
+def _call_of(name: str, model: ModelInfo, document: Document, functions: Sequence[str]) -> Call:
     methods = model.signature.interface.methods if model.signature.interface else {}
+    members = {key: value for key, value in document.items() if value is not None}
     for function in functions:
         if function in methods:
             return Call(name, methods[function], members)

@@ -16,18 +16,16 @@ from stubd.protocols.http.answers import EVENTS, JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.control import Document
 from stubd.protocols.http.head import Body, Head
-from stubd.protocols.http.large_json import in_steps
 from stubd.protocols.http.openai.call import (
     Call,
     OpenAiRequest,
     Shaping,
     arguments_input,
     member,
-    read_call,
+    with_call,
 )
 from stubd.protocols.http.openai.choices import Choice
 from stubd.protocols.http.openai.errors import FieldError, openai_error
-from stubd.protocols.slicing import Steps
 from stubd_shm.codes import Code
 
 _SHAPING: Shaping = {
@@ -49,23 +47,23 @@ _MOST_CHOICES = 128  # for one prompt, as at OpenAI
 
 
 def chat_completions(connection: HttpConnection, head: Head, body: Body) -> None:
-    def start() -> Steps[None]:
-        call = yield from read_call(connection, body, "chat")
-        messages = _checked_messages(call.take("messages", list))
-        _Answer(connection, head, call, [messages], is_chat=True).ask_next()
-
-    in_steps(connection, start())
+    with_call(connection, head, body, _start_chat, "chat")
 
 
 def completions(connection: HttpConnection, head: Head, body: Body) -> None:
-    def start() -> Steps[None]:
-        call = yield from read_call(connection, body, "complete", "chat")
-        prompts: list[Any] = call.take_texts("prompt")
-        if call.method.name == "chat":
-            prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        _Answer(connection, head, call, prompts, is_chat=False).ask_next()
+    with_call(connection, head, body, _start_completion, "complete", "chat")
 
-    in_steps(connection, start())
+
+def _start_chat(connection: HttpConnection, head: Head, call: Call) -> None:
+    messages = _checked_messages(call.take("messages", list))
+    _Answer(connection, head, call, [messages], is_chat=True).ask_next()
+
+
+def _start_completion(connection: HttpConnection, head: Head, call: Call) -> None:
+    prompts: list[Any] = call.take_texts("prompt")
+    if call.method.name == "chat":
+        prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    _Answer(connection, head, call, prompts, is_chat=False).ask_next()
 
 
 def _checked_messages(messages: list[Any]) -> list[Document]:

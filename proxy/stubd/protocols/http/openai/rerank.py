@@ -13,7 +13,7 @@ from stubd.protocols.http.answers import JSON
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.head import Body, Head
 from stubd.protocols.http.large_json import in_steps
-from stubd.protocols.http.openai.call import OpenAiRequest, arguments_input, read_call
+from stubd.protocols.http.openai.call import Call, OpenAiRequest, arguments_input, with_call
 from stubd.protocols.http.openai.errors import FieldError
 from stubd.protocols.slicing import Steps
 from stubd_shm.plain import TOKENS_PARAMETER
@@ -22,11 +22,10 @@ _COST_OF_A_RESULT = 32
 
 
 def rerank(connection: HttpConnection, head: Head, body: Body) -> None:
-    in_steps(connection, _start(connection, head, body))
+    with_call(connection, head, body, _start, "rerank")
 
 
-def _start(connection: HttpConnection, head: Head, body: Body) -> Steps[None]:
-    call = yield from read_call(connection, body, "rerank")
+def _start(connection: HttpConnection, head: Head, call: Call) -> None:
     if type(given := call.members.get("documents")) is list:
         call.members["documents"] = [x.get("text") if type(x) is dict else x for x in given]
     request = _Reranking(connection, head, call)

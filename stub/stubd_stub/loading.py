@@ -33,14 +33,25 @@ def import_model_class(path: str, version_folder: str, model_folder: str) -> Any
         if hasattr(module, "TritonPythonModel"):
             return module.TritonPythonModel
         if plain := find_functions(module):
-            from stubd_stub.plain.model import model_class  # only these models need pydantic
-
-            return model_class(*plain)
+            return _plain_class(*plain)
     shown = os.path.relpath(path, os.path.dirname(model_folder))
     raise TritonModelException(
         f"{shown} defines no class named TritonPythonModel, and no function or method of "
         f"`class Model` named {', '.join(FUNCTIONS[:-1])} or {FUNCTIONS[-1]}"
     )
+
+
+def _plain_class(owner: object, functions: list[str]) -> Any:
+    try:  # only these models need pydantic, and its first version lacks this name
+        from pydantic import TypeAdapter  # noqa: F401
+    except ImportError as error:
+        raise TritonModelException(
+            f"stubd needs pydantic 2.10 or later in the model's environment, to check the "
+            f"arguments of {functions[0]}(). {type(error).__name__}: {error}"
+        ) from None
+    from stubd_stub.plain.model import model_class
+
+    return model_class(owner, functions)
 
 
 def _candidates(path: str, base: str) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -202,6 +202,9 @@ def _naming(name: str, convert: Any, value: object, role: str = "field") -> Any:
 def _checked_piece(piece: object) -> dict[str, Any]:
     if isinstance(piece, str):
         return {"content": piece}
+    if isinstance(piece, Iterator | AsyncIterator):
+        kind = "Iterator" if isinstance(piece, Iterator) else "AsyncIterator"
+        raise ValueError(f"to return a stream, give the function the hint `-> {kind}[str]`")
     if not isinstance(piece, dict):
         raise ValueError(f"expected a str or a dict, not {type(piece).__name__}")
     for key, value in piece.items():

@@ -6,7 +6,7 @@ import inspect
 import json
 from collections import abc
 from contextlib import suppress
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Optional, get_args, get_origin, get_type_hints
 
 import numpy as np
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
@@ -55,7 +55,9 @@ class Method:
         self.is_batched = attribute in ("predict_batch", "embed", "rerank")
         parameters = list(inspect.signature(function).parameters.values())
         if isinstance(owner, type) and _takes_self(inspect.getattr_static(owner, attribute)):
-            del parameters[:1]
+            if not parameters or _is_argument(parameters[0]):
+                raise self._fault("is a method, so its first parameter must be `self`")
+            del parameters[0]
         inner = inspect.unwrap(function)
         try:
             hints = get_type_hints(inner, None, _class_names(owner), include_extras=True)
@@ -120,6 +122,8 @@ class Method:
                 hint = _item_of(hint)
                 if isinstance(each.default, _SIMPLE):  # it is meant for each item
                     each = each.replace(default=Field(each.default))
+            elif each.default is None and hint is not Any:  # as in `top: int = None`
+                hint = Optional[hint]  # noqa: UP045 - not every hint has `|`
             fields[each.name] = self._field(each, checkable(hint))
         self.takes_others = takes_others = len(named) < len(parameters)
         adapter = TypeAdapter(typed_dict("Arguments", fields, takes_others=takes_others))
@@ -146,8 +150,9 @@ class Method:
             TypeAdapter(hint).json_schema()
         except PydanticUserError:
             raise self._fault(
-                f"takes '{parameter.name}' as a type that no request can hold. Use numbers, str, "
-                "bytes, lists, dicts, NumPy arrays, dataclasses, pydantic models or PIL images."
+                f"takes '{parameter.name}' as a type that no request can hold. Use int, float, "
+                "bool, str, bytes, list, dict, typing.Any, np.ndarray, PIL.Image.Image, a "
+                "dataclass, or a pydantic model with no array or image in it."
             ) from None
         if isinstance(parameter.default, FieldInfo):
             return Annotated[hint, parameter.default]
@@ -186,6 +191,12 @@ class Method:
             subject = f"field '{place[:200]}'" if place else "the request"
             if fault["type"] == "missing":
                 texts.append(f"{subject} is missing")
+            elif not place and fault["type"] in ("json_invalid", "dict_type"):
+                cause = f" ({fault['msg']})" if fault["type"] == "json_invalid" else ""
+                texts.append(
+                    f"the request should be an object in JSON, with the fields "
+                    f"{list(self.inputs)}{cause}"
+                )
             elif fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
                 known = f"; the fields are {list(self.inputs)}" if len(fault["loc"]) == 1 else ""
                 texts.append(f"{subject} is unknown{known}")
@@ -202,6 +213,11 @@ class Method:
 
 def _takes_self(member: object) -> bool:
     return hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod)
+
+
+def _is_argument(first: inspect.Parameter) -> bool:
+    """Whether a method's first parameter is meant for a request, so that `self` was forgotten."""
+    return first.name != "self" and first.annotation is not first.empty
 
 
 def _class_names(owner: object) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stubd_stub.api.tensor import Array
 
 # Not all that Pillow knows: for EPS, it would run Ghostscript on a client's file.
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_OTHER_COLOR_MODES = ("CMYK", "YCbCr", "HSV", "LAB")  # which PNG lacks
 _SCALARS = frozenset([str, int, float, bool, type(None)])
 _KINDS_TAKEN = {"b": "b", "i": "iu", "u": "iu", "f": "iuf"}
 _KIND_NAMES = {"b": "booleans", "i": "integers", "u": "integers", "f": "numbers"}
@@ -99,6 +100,8 @@ def is_image(kind: object) -> bool:
 def file_of(value: Any) -> bytes:
     """The bytes of a result that is a file. An image becomes a PNG."""
     if is_image(type(value)):
+        if value.mode in _OTHER_COLOR_MODES:  # such as the CMYK of a JPEG for print
+            value = value.convert("RGB")
         value.save(file := io.BytesIO(), "PNG")
         return file.getvalue()
     return bytes(memoryview(value))

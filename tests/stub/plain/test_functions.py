@@ -47,6 +47,15 @@ KINDS = plain("""
         types = {key: str(getattr(x, "dtype", type(x).__name__)) for key, x in given.items()}
         return given | {"types": types, "corner": box and str(box.corner.dtype), "nan": np.nan}
 """)
+CASUAL = plain("""
+    from PIL import Image
+
+    def predict(image: Image.Image, side: int = None) -> Image.Image:
+        return image.resize((side, side)) if side else image
+
+    def chat(messages):
+        return iter("ab")
+""")
 BATCHED = plain(
     """
     class Model:
@@ -153,6 +162,7 @@ def server(serve_for_module):
             "area": AREA,
             "picture": PICTURE,
             "kinds": KINDS,
+            "casual": CASUAL,
             "batched": BATCHED,
             "in_place": IN_PLACE,
             "search": SEARCH,
@@ -172,6 +182,21 @@ def predict(server, name, **arguments):
 
 def strings(*rows):
     return np.array(rows, object)
+
+
+def test_null_fits_a_default_of_none_and_a_cmyk_image_can_be_returned(server):
+    file = base64.b64encode(image_file(mode="CMYK", kind="JPEG")).decode()
+    answer = predict(server, "casual", image=file, side=None)
+    assert answer.ok and base64.b64decode(answer.json()).startswith(b"\x89PNG")
+
+
+def test_a_stream_that_is_returned_without_a_hint_is_told_which_to_add(server):
+    asked = {"model": "casual", "prompt": "hi"}
+    assert "the hint `-> Iterator[str]`" in server.post("/v1/completions", asked).text
+
+
+def test_a_body_that_is_no_json_object_is_told_the_fields(server):
+    assert "fields ['width', 'height']" in server.post("/v2/models/area/predict", [3]).text
 
 
 def test_hints_give_the_tensors_that_tritons_clients_send(server, protocol):

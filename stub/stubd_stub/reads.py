@@ -1,17 +1,19 @@
 """Tells the proxy which files this process has read, so that it can see when stubs differ.
 
-An audit hook sees every file that Python opens, modules included. Of those that native code opens,
-only the ones that are still mapped after `initialize` can be seen. The other end is
-stubd/stubs/reads.py.
+It wraps `open`, which the import system calls too, and `os.open`. Of the files that native code or
+a bare `io.FileIO` opens, only those that are still mapped after `initialize` can be seen. The other
+end is stubd/stubs/reads.py.
 
-The hook adds 0.1 µs to every audited call, such as `id`. Wrapping `open` would spare those, but a
-model could see the wrapper, and it would miss `io.FileIO` and the import system.
+An audit hook would need no wrappers, but it cannot be removed, and it slows every audited call:
+`id`, and with it `copy.deepcopy`.
 
 This module must not import NumPy, whose files count too.
 """
 
 from __future__ import annotations
 
+import functools
+import io
 import os
 import stat
 import sys
@@ -34,8 +36,36 @@ _unsent = bytearray()
 _tell: Callable[[str, bytes], None] | None = None
 
 
+class _Watched:
+    """Stands in for a built-in function. Like one, it does not become a method in a class."""
+
+    def __init__(self, real: Callable[..., Any], note: Callable[..., None]) -> None:
+        functools.update_wrapper(self, real)
+        self._real, self._note = real, note
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # The model's own call must go on, and fail in its own way if the file is not there.
+        with suppress(Exception):
+            self._note(*arguments, **keywords)
+        return self._real(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return self._real.__name__
+
+
 def watch_reads() -> None:
-    sys.addaudithook(_on_event)
+    holders = [sys.modules[name] for name in ("builtins", "io", "_io", "os", "posix")]
+    # Python 3.10's pathlib, which a .pth file may have imported, keeps the functions in a class.
+    holders.append(getattr(sys.modules.get("pathlib"), "_NormalAccessor", os))
+    notes: dict[Any, Callable[..., None]] = {io.open: _on_open, os.open: _on_os_open}
+    notes |= {os.rename: _on_rename, os.replace: _on_rename}
+    for real, note in notes.items():
+        name, watched = real.__name__, _Watched(real, note)
+        for holder in holders:
+            if getattr(holder, name, None) is real:
+                setattr(holder, name, watched)
+        if real in os.supports_dir_fd:  # or `shutil.rmtree` would take its unsafe way
+            os.supports_dir_fd.add(watched)
 
 
 def report_reads(tell: Callable[[str, bytes], None]) -> None:
@@ -45,40 +75,45 @@ def report_reads(tell: Callable[[str, bytes], None]) -> None:
         for line in maps:
             fields = line.rstrip(b"\n").split(maxsplit=5)
             if fields[-1].startswith(b"/") and fields[1] != b"rw-s":
-                _note(fields[-1], is_write=False)
+                with suppress(OSError, ValueError):  # such as a file that has been deleted
+                    _note(fields[-1], is_write=False)
     _tell = tell
     records = bytes(_unsent)
     del _unsent[: len(records)]
     tell("files_read", records)
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open":
-        _note(arguments[0], is_write=bool(arguments[2] & _WRITING))
-    elif event == "os.rename":
-        _note(arguments[1], is_write=True)
+def _on_open(file: Any, mode: str = "r", *_rest: Any, **_named: Any) -> None:
+    _note(file, is_write="r" not in mode)
+
+
+def _on_os_open(path: Any, flags: int, *_rest: Any, dir_fd: int | None = None, **_: Any) -> None:
+    if dir_fd is None:
+        _note(path, is_write=bool(flags & _WRITING))
+
+
+def _on_rename(src: Any, dst: Any, **_named: Any) -> None:
+    _note(dst, is_write=True)
 
 
 def _note(file: Any, *, is_write: bool) -> None:
     if isinstance(file, int):
         return
-    # The model's own call must go on, and fail in its own way if the file is not there.
-    with suppress(Exception):
-        path = os.path.abspath(os.fsdecode(file))
-        if "/__pycache__/" in path or (sys.pycache_prefix and path.startswith(sys.pycache_prefix)):
-            if is_write:
-                return
-            path = source_from_cache(path)
-        if _was_written.get(path) in (True, is_write) or not _counts(path):
+    path = os.path.abspath(os.fsdecode(file))
+    if "/__pycache__/" in path or (sys.pycache_prefix and path.startswith(sys.pycache_prefix)):
+        if is_write:
             return
-        if not is_write:
-            status = os.stat(path)
-            if stat.S_ISREG(status.st_mode):
-                # Not ctime, which changes when uv links the same file into another environment.
-                mark = hash((status.st_ino, status.st_size, status.st_mtime_ns))
-                _report(path, mark, status.st_ctime_ns)
-        elif _tell is not None or path in _was_written:  # a file fetched at the start is data
-            _report(path, messages.WRITTEN, 0)
+        path = source_from_cache(path)
+    if _was_written.get(path) in (True, is_write) or not _counts(path):
+        return
+    if not is_write:
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            # Not ctime, which changes when uv links the same file into another environment.
+            mark = hash((status.st_ino, status.st_size, status.st_mtime_ns))
+            _report(path, mark, status.st_ctime_ns)
+    elif _tell is not None or path in _was_written:  # a file fetched at the start is data
+        _report(path, messages.WRITTEN, 0)
 
 
 def _counts(path: str) -> bool:

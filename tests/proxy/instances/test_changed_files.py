@@ -138,6 +138,7 @@ def test_weights_that_the_model_fetched_itself_are_watched(serve):
 
 ELSEWHERE = {
     "outside": ("int((SCRATCH / 'data/weight').read_text())", "scratch/data/weight"),
+    "os_open": ("int(os.read(os.open(SCRATCH / 'data/raw', 0), 9))", "scratch/data/raw"),
     "later_checkpoint": (
         "int(max(SCRATCH.glob('data/step-*')).read_text())",
         "scratch/data/step-2",
@@ -182,16 +183,30 @@ class TritonPythonModel:
         Path(__file__).with_name(".state").write_text(str(time.time()))
         return [answer(OUT=[os.getpid(), int((SCRATCH / "data/input").read_text())])]
 """
+USES_OPEN = """
+import pickle, shutil
+
+class TritonPythonModel:
+    opener = open
+
+    def execute(self, requests):
+        sys.audit("\\ud800")  # an audit hook, which slows `id`, would need this name encoded
+        assert all(pickle.loads(pickle.dumps(each)) is each for each in (open, os.open, os.rename))
+        assert shutil.rmtree.avoids_symlink_attacks
+        with self.opener(file=__file__, mode="rb") as file:
+            return [answer(OUT=[len(file.read(3))])]
+"""
 
 
 @pytest.fixture(scope="module")
 def readers(serve_for_module, tmp_path_factory):
     """One server, with a model for each case. Its `root` has the folders `models` and `scratch`."""
     root, config = tmp_path_factory.mktemp("readers"), signature("INT64") + TWO
-    data = dict.fromkeys(["weight", "step-1", "mapped", "lazy", "count"], "1")
+    data = dict.fromkeys(["weight", "step-1", "mapped", "lazy", "count", "raw"], "1")
     write_models(root / "scratch", {"data": data | {"site-packages/library.py": "N = 1"}})
     models = {name: model(MAPS + READS % code, config) for name, (code, _) in ELSEWHERE.items()}
     models |= {name: model(LAZY % code, config) for name, (code, _) in LAZY_PLACES.items()}
+    models["uses_open"] = model(USES_OPEN, signature("INT64"))
     models["labels"] = model(READS % "len((FOLDER / 'labels').read_text().split())", config)
     models["labels"]["labels"] = "cat\n"
     models["hidden"][".cache/weight"] = models["lazy_inside"]["1/weight"] = "1"
@@ -220,6 +235,10 @@ def test_files_that_a_poll_does_not_see_are_never_mixed(readers, name):
     replace(readers.root / ELSEWHERE[name][1], "N = 22" if name == "package" else "22")
     crash_one(readers, name)
     assert values(readers, name) == {22}, readers.log
+
+
+def test_watching_files_leaves_open_as_a_model_expects_it(readers):
+    assert readers.infer("uses_open", IN=[0])["OUT"] == 3
 
 
 def test_a_list_that_grows_like_a_log_is_never_mixed(readers):

@@ -5,6 +5,9 @@ nearly every answer comes too late. Instead, whenever a batch ends, the queue is
 the model's recent pace. For each request that would be late, one request is refused: the one with
 the least time left, if that makes enough room. As many are served as could be, each with time to
 spare, and the others learn early that they will not be.
+
+The request parameter `timeout` is no deadline. As in Triton it limits only the wait in the queue,
+and its client still wants an answer that comes later.
 """
 
 from __future__ import annotations
@@ -16,10 +19,9 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from stubd.base.errors import Rejection
-from stubd.base.schemas import ModelConfig, config_pb
+from stubd.base.schemas import ModelConfig
 from stubd.inference.request import Request
 from stubd.scheduling.batcher import Ending
-from stubd.scheduling.queue import timed_out
 from stubd.scheduling.run_times import Estimate, RunTimes
 from stubd_shm.codes import Code
 
@@ -57,21 +59,16 @@ class Triage:
         self._model_name = config.name
         self._max_rows: int = config.max_batch_size if config.HasField("dynamic_batching") else 0
         self._preferred: list[int] = sorted(settings.preferred_batch_size, reverse=True)
-        policies = [settings.default_queue_policy, *settings.priority_queue_policy.values()]
-        self._keeps_timed_out = any(
-            each.timeout_action == config_pb.ModelQueuePolicy.DELAY for each in policies
-        )
 
     def review(self, queue: Iterable[Request], capacity: Capacity, now_ns: int) -> Decision:
         """Call it when a batch has ended. It leaves a batch for every instance that is free."""
         waiting = list(islice(queue, _MOST_REVIEWED))
         self.next_review_ns = now_ns + _REST_NS * len(waiting)
-        if not any(each.deadline_ns or each.envelope.timeout_us for each in waiting):
+        if not any(each.deadline_ns for each in waiting):
             return Decision()
         if (estimate := self.run_times.estimate()) is None:
             return Decision()
-        quickest_ns = estimate.batch_ns(1)
-        time_left = [self._deadline_ns(each, quickest_ns) - now_ns - _ANSWER_NS for each in waiting]
+        time_left = [(each.deadline_ns or math.inf) - now_ns - _ANSWER_NS for each in waiting]
         queued = _Queued([each.level for each in waiting], self._rows_of(waiting), time_left)
         sizes = self._batch_sizes(sum(queued.rows), capacity)
         outcomes = []
@@ -85,7 +82,7 @@ class Triage:
         if self._all_can_start(queued, late, estimate, capacity):
             return Decision()
         late -= self._best_chances(queued, late, size, capacity)
-        refused = [(waiting[index], self._refusal(waiting[index])) for index in sorted(late)]
+        refused = [(waiting[index], self._refusal()) for index in sorted(late)]
         return Decision(refused, 0 if size == sizes[0] else int(size))
 
     def _rows_of(self, waiting: list[Request]) -> list[int]:
@@ -111,14 +108,6 @@ class Triage:
         ahead = accumulate((queued.rows[index] for index in ranked), initial=0)
         return {index for index, rows in zip(ranked, ahead, strict=False) if rows < room}
 
-    def _deadline_ns(self, request: Request, quickest_ns: float) -> float:
-        """A `timeout` that even an idle model would miss can only be meant for the queue."""
-        deadline_ns = request.deadline_ns or math.inf
-        timeout_ns = request.envelope.timeout_us * 1000
-        if timeout_ns > quickest_ns and not self._keeps_timed_out:
-            return min(deadline_ns, request.received_ns + timeout_ns)
-        return deadline_ns
-
     def _batch_sizes(self, waiting_rows: int, capacity: Capacity) -> list[float]:
         """The size that batches will have if left alone, and the smaller ones that they could."""
         if not self._max_rows:
@@ -133,9 +122,7 @@ class Triage:
             sizes.append(int(sizes[-1] * _SMALLER))
         return sizes
 
-    def _refusal(self, request: Request) -> Rejection:
-        if not request.deadline_ns:
-            return timed_out()
+    def _refusal(self) -> Rejection:
         return Rejection(
             f"model '{self._model_name}' is overloaded, and cannot answer before the request's "
             "deadline",

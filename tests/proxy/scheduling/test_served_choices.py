@@ -100,11 +100,6 @@ def test_a_request_that_would_miss_its_deadline_is_refused_long_before_it(overlo
         overloaded.infer(name, options={"client_timeout": 20}, IN=[0])
 
 
-def test_the_timeout_parameter_is_a_deadline(overloaded, protocol):
-    with pytest.raises(InferenceServerException, match="Request timeout expired"):
-        overloaded.infer("slow", protocol, {"timeout": 20_000_000}, IN=[0])
-
-
 def test_envoys_header_is_a_deadline(overloaded):
     options = {"headers": {"X-Envoy-Expected-Rq-Timeout-Ms": "20000"}}
     with pytest.raises(InferenceServerException, match=rf"\[504\] {OVERLOADED}"):

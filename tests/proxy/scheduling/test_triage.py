@@ -7,7 +7,6 @@ import pytest
 
 from stubd.scheduling.dynamic import DynamicBatcher
 from stubd.scheduling.triage import Capacity, Triage
-from stubd_shm.codes import Code
 from tests.support.scheduling import Probe, config_of
 
 MS, SECOND = 10**6, 10**9
@@ -103,22 +102,8 @@ def test_a_few_slow_batches_or_old_ones_refuse_nothing(times_ms):
 
 
 @pytest.mark.parametrize(
-    ("config", "timeout_ms", "indexes"),
-    [
-        ("", 250, [2]),
-        ("", 50, []),  # the model could never meet it
-        ("dynamic_batching { default_queue_policy { timeout_action: DELAY } }", 250, []),
-    ],
+    "config", ["", "dynamic_batching { default_queue_policy { allow_timeout_override: true } }"]
 )
-def test_the_timeout_parameter_is_a_deadline(config, timeout_ms, indexes):
-    assert refused([Probe(timeout_us=timeout_ms * 1000) for _ in range(3)], config) == indexes
-
-
-def test_each_kind_of_deadline_keeps_its_status():
-    triage = Triage(config_of(""))
-    for _ in range(3):
-        triage.run_times.observe(1, 100 * MS)
-    waiting = [Probe(), *due(150), Probe(timeout_us=150_000)]
-    errors = [error for _, error in triage.review(waiting, Capacity(1, 1, True), 0).refused]
-    assert [error.code for error in errors] == [Code.DEADLINE_EXCEEDED, Code.UNAVAILABLE]
-    assert errors[1].message == "Request timeout expired"
+def test_the_timeout_parameter_is_no_deadline(config):
+    """The third starts after 200 ms, which is within its timeout, and ends after 300."""
+    assert refused([Probe(timeout_us=250_000) for _ in range(3)], config) == []

@@ -26,7 +26,6 @@ _HARMLESS_THREADS = "worker waits", "jemalloc_bg_thd", "hf-xet"
 
 def avoid_hazards() -> None:
     """Keeps libraries from needless steps that would make a fork unsafe. Call it before imports."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime uploads it from a thread
     # Or `torch.cuda.is_available()`, which many models on the CPU ask, would start CUDA.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 

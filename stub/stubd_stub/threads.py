@@ -58,6 +58,9 @@ class ThreadBudget:
         if "OMP_WAIT_POLICY" not in os.environ:
             for name, value in _SPINNING.items():
                 _suggest(name, value)
+        _suggest(
+            "ORT_DISABLE_TELEMETRY", 1
+        )  # or ONNX Runtime's import starts a thread to upload it
         self._set_variables()
         after_import({"torch": self._watch_torch, "onnxruntime": self._watch_onnxruntime})
 

@@ -74,6 +74,11 @@ def test_a_model_that_multiplies_no_matrices_starts_no_threads(server):
     assert load(server, "light", model(REPORTS % ("pass", seen))) == [1]
 
 
+def test_importing_onnx_runtime_starts_no_thread_for_telemetry(server):
+    seen = 'len(os.listdir("/proc/self/task"))'
+    assert load(server, "quiet", model(REPORTS % ("import onnxruntime", seen))) == [1]
+
+
 @pytest.mark.parametrize("kind", ["def", "async def"])
 def test_running_stubs_follow_a_new_instance_count(server, kind):
     name = kind.replace(" ", "_")

@@ -66,6 +66,8 @@ def _model_class(orders: dict[str, Any]) -> type:
             if orders["stop_in"] == "initialize":
                 _stop_at_start_of(own_hooks.get("initialize", real.initialize))
             real.initialize(self, orders["args"] or args)
+        if orders["shares_weights"] and hasattr(real, "after_fork"):  # though a replay never forks
+            real.after_fork(self, orders["args"] or args)
         if orders["stop_in"] == "execute":
             _stop_at_start_of(own_hooks.get("execute") or self.execute)
 

@@ -27,6 +27,7 @@ from stubd.base.tasks import spawn
 from stubd.cli.on_demand import OnDemandRepository
 from stubd.config.as_json import config_from_json
 from stubd.config.backends import effective_config, find_code, read_effective_config
+from stubd.config.limits import Limits
 from stubd.crashes.describing import record_of
 from stubd.crashes.records import Record
 from stubd.crashes.saved_batches import PATH_SETTINGS, PLAIN_SETTINGS, Batch
@@ -142,13 +143,16 @@ class Replay:
         self._outcome = Outcome(requests_of(batch))
         self._core = Core(settings, OnDemandRepository)
         supervisor = self._core.supervisor
-        self._config = _config_of(batch, supervisor, debug=debug)
+        config = _saved_config(batch, settings)
+        shares_weights = Limits.of(config, settings).shares_weights
+        self._config = _for_replay(config, folder, supervisor, debug=debug)
         self._code = find_code(self._config, version_folder, settings)
         self._orders = {
             "code": str(self._code),
             "version_folder": str(version_folder),
             "folder": str(folder),
             "args": setup["args"],
+            "shares_weights": shares_weights,
             "stop_in": debug and ("execute" if batch.requests else "initialize"),
         }
         name, version = crash["model"], int(crash["version"])
@@ -231,12 +235,16 @@ class Replay:
                 listener(crash)
 
 
-def _config_of(batch: Batch, supervisor: Supervisor, *, debug: bool) -> ModelConfig:
-    folder = Path(batch.crash["folder"])
+def _saved_config(batch: Batch, settings: Settings) -> ModelConfig:
     if args := batch.setup["args"]:
-        config = config_from_json(args["model_config"])
-    else:  # it died before its config was complete
-        config = read_effective_config(folder, supervisor.settings.model_config_name)
+        return config_from_json(args["model_config"])
+    # It died before its config was complete.
+    return read_effective_config(Path(batch.crash["folder"]), settings.model_config_name)
+
+
+def _for_replay(
+    config: ModelConfig, folder: Path, supervisor: Supervisor, *, debug: bool
+) -> ModelConfig:
     # No scheduler feeds a passive instance. `initialize` is still told the device that it had.
     del config.instance_group[:]
     config.instance_group.add(count=1, kind="KIND_CPU", passive=True)

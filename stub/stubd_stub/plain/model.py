@@ -44,6 +44,7 @@ class PlainModel:
             )
             if "max_batch_size" in getattr(owner, "__dict__", ()):  # too late for the config
                 most_items = min(most_items, setting(owner, "max_batch_size", most_items))
+        self._after_fork = getattr(owner, "after_fork", None)
         self._functions = {each: getattr(owner, each.attribute) for each in self.methods}
         self._batchers = {
             each: Batcher(each, function, most_items)
@@ -58,6 +59,10 @@ class PlainModel:
         self._under_way: set[Job] = set()
         self._job_ended = asyncio.Event()
         self._adopt_datatypes(config)
+
+    def after_fork(self, args: dict[str, str]) -> None:
+        if self._after_fork is not None:
+            self._after_fork(args)
 
     def execute(self, requests: list[InferenceRequest]) -> Responses | Coroutine[Any, Any, Any]:
         """One coroutine serves both kinds of model. With no `async def` it never waits."""

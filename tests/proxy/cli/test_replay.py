@@ -56,6 +56,15 @@ class TritonPythonModel:
         time.sleep(0.1)
         os.abort()
 """
+FORKED = """
+class TritonPythonModel:
+    def after_fork(self, args):
+        self.name = args["model_instance_name"]
+
+    def execute(self, requests):
+        print("forked as", self.name)
+        os.abort()
+"""
 HANGS_LATER = """
 class TritonPythonModel:
     def execute(self, requests):
@@ -74,6 +83,7 @@ def server(serve_for_module):
             "scribbles": model(SCRIBBLES),
             "calls": model(CALLS),
             "callee": model(CALLEE),
+            "forked": model(FORKED, parameter("SHARE_WEIGHTS", "true")),
             "hangs_later": model(HANGS_LATER),
         }
     )
@@ -92,6 +102,13 @@ def test_a_replay_gets_the_same_request_and_exits_1_when_the_crash_recurs(server
     assert "SIGABRT" in result.stdout and "os.abort()" in result.stdout
     assert "The crash recurred." in result.stdout and result.returncode == 1
     assert "as the dead stub left them" not in result.stdout
+
+
+def test_a_replay_of_a_model_that_shares_its_weights_runs_after_fork(server):
+    with pytest.raises(InferenceServerException) as failure:
+        server.infer("forked", IN=[0])
+    shown = stubd(server, "replay", crash_id(failure.value)).stdout
+    assert "forked as forked_0" in shown and "The crash recurred." in shown
 
 
 def test_a_large_input_is_as_the_stub_left_it_and_the_replay_says_so(server):

@@ -26,8 +26,11 @@ SHARED = plain(
         def __init__(self):
             mark("loaded")
 
+        def after_fork(self, args):
+            self.pid = os.getpid()
+
         def predict(self) -> int:
-            return os.getpid()
+            return self.pid
     """,
     parameter("SHARE_WEIGHTS", "true") + "instance_group { count: 2 kind: KIND_CPU }",
 )

@@ -75,6 +75,10 @@ class ModelFiles:
         changed = differences(self._marks, marks)
         return sorted(path for path in changed if self._absolute(path) not in self.code.imported)
 
+    def was_written(self, path: str) -> bool:
+        """Whether a stub has opened this file to write, and not only to fetch it at its start."""
+        return self._absolute(path) in self._read.written
+
     async def review(
         self, at_start: Fingerprint | None, reads: Reads, *, spawns_workers: bool
     ) -> Review | None:
@@ -100,7 +104,7 @@ class ModelFiles:
             for path, place in places.items()
             if self._streaks[place] >= _CHECKS_IN_A_ROW
             or (path in during and place in self._written_by_load)
-            or self._absolute(path) in self._read.written
+            or self.was_written(path)
             or (path not in differing and self._grew_by_lines(path, before, marks))
         ]
         replaced = sorted(places.keys() - written)

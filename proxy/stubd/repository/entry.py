@@ -46,6 +46,7 @@ class Entry:
         self.is_overridden = False  # what serves came with a load request, not from its folder
         self.files: Fingerprint | None = None  # at the last load, whether it worked or not
         self.own_writes = OwnWrites()
+        self.is_changing = False  # a poll found its folder in the middle of a copy
         self.steps: list[Entry] = []  # of an ensemble
         self.lacks_steps = False  # its last load failed because of them
         self.kept_statistics: dict[int, Statistics] = {}  # for the next load, by version
@@ -79,6 +80,11 @@ class Entry:
                 config = effective_config(written, self.folder, self._factory.supervisor.gpu_count)
                 return version in select_versions(self.folder, config)
         return True
+
+    def writes(self, path: str) -> bool:
+        """Whether this path in the model's folder is one that the model itself writes."""
+        pools = (each.pool for each in self.models.values() if isinstance(each, StubModel))
+        return path.endswith(".log") or any(pool.files.was_written(path) for pool in pools)
 
     async def load(
         self, override: Override, fetch: Callable[[Path], Awaitable[None]], load_steps: LoadSteps

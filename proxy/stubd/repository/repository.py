@@ -11,7 +11,7 @@ from typing import Any
 from stubd.base.errors import ServingError, shutting_down
 from stubd.base.log import log
 from stubd.base.tasks import all_or_nothing, spawn
-from stubd.config.fingerprint import fingerprint
+from stubd.config.fingerprint import differences, fingerprint
 from stubd.config.overrides import Override, check_model_name
 from stubd.ensembles.model import Ensemble
 from stubd.inference.model import Model
@@ -22,6 +22,8 @@ from stubd.stubs.supervisor import Supervisor
 from stubd_shm.codes import Code
 
 _SECONDS_TO_LEAVE = 1.0  # how long a replaced version may hold up the next reload of its model
+# For which a changed folder must stay as it is. --watch is for edits, which should go live at once.
+_QUIET_SECONDS, _QUIET_SECONDS_TO_WATCH = 2.0, 0.05
 
 
 class Repository(Catalog):
@@ -131,12 +133,34 @@ class Repository(Catalog):
                 await self._unload(entry, with_steps=False)
             elif entry.files != await asyncio.to_thread(fingerprint, entry.folder):
                 changed.append(entry)
-        if changed:
+            else:
+                entry.is_changing = False
+        await asyncio.gather(*map(self._note_if_changing, changed))
+        if changed := [entry for entry in changed if not entry.is_changing]:
             # An ensemble that failed may only have lacked one of these.
             changed += [each for each in self.entries if each.lacks_steps and each not in changed]
-            changed = [entry for entry in changed if entry not in self._polled]
+            changed = [
+                entry for entry in changed if not (entry.is_changing or entry in self._polled)
+            ]
             self._polled |= {entry: spawn(self._load_polled(entry)) for entry in changed}
             await asyncio.gather(*(self._polled[entry] for entry in changed))
+
+    async def _note_if_changing(self, entry: Entry) -> None:
+        """Looks at a changed folder twice, since nobody tells a poll that a copy is over."""
+        settings, folder = self._settings, entry.folder
+        if folder is None:
+            return
+        seconds = min(settings.repository_poll_secs, _QUIET_SECONDS)
+        look = partial(fingerprint, folder, hidden=True)  # rsync copies into hidden files
+        before = await asyncio.to_thread(look)
+        await asyncio.sleep(_QUIET_SECONDS_TO_WATCH if settings.watch else seconds)
+        changes = differences(before, await asyncio.to_thread(look))
+        if entry in self._polled:  # another poll has begun its load, which may write files
+            return
+        paths = sorted(path for path in changes if not entry.writes(path))
+        if paths and not entry.is_changing:
+            log.info(f"model '{entry.name}' is not loaded until {paths[0]} stops changing")
+        entry.is_changing = bool(paths)
 
     async def _load_polled(self, entry: Entry) -> bool:
         try:
@@ -230,6 +254,8 @@ class Repository(Catalog):
             names = " -> ".join(entry.name for entry in [owner, *loop])
             message = f"ensembles contain each other in a cycle: {names}"
             raise ServingError(message, field=("ensemble_scheduling",))
+        if step := next((each for each in entries if each.is_changing), None):
+            raise ServingError(f"the files of its step '{step.name}' are still changing")
         load = partial(self._load, override=Override(), requested=False, if_changed=True)
         await all_or_nothing(*map(load, entries))
         self._link(ensemble)

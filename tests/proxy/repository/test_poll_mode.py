@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
-from tests.support.models import write_models
+from stubd import Server
+from stubd.config.fingerprint import fingerprint
+from tests.support.models import ECHO, model, signature, write_models
 from tests.support.scheduling import adding, ensemble, index
 from tests.support.waiting import wait_until
 
@@ -89,3 +91,28 @@ def test_a_load_that_the_file_system_fails_does_not_end_the_polling(server):
     server.wait_for_log("failed to load 'odd'")
     save(server, afterwards=adding(1))
     wait_for_answer(server, "afterwards", 1)
+
+
+def test_a_folder_is_loaded_once_its_copy_is_over_whatever_its_log_does(tmp_path, monkeypatch):
+    """The copy gains a byte at each look, as no writer could keep pace on a loaded machine."""
+    folder, size = tmp_path / "models/copied", 12
+
+    def look_and_copy(path, **options):
+        files = fingerprint(path, **options)
+        if path == folder:
+            for name in ["calls.log", "weights"][: 1 + (files["weights"][1] < size)]:
+                with (folder / name).open("a") as file:
+                    file.write("1")
+        return files
+
+    monkeypatch.setattr("stubd.repository.repository.fingerprint", look_and_copy)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("TEST_SCRATCH", str(tmp_path))
+    code = ECHO + "mark('sizes', (Path(__file__).parents[1] / 'weights').stat().st_size)"
+    copied = model(code, signature("INT64")) | {"weights": ""}
+    write_models(tmp_path / "new", {"copied": copied, "whole": ensemble("copied IN OUT")})
+    folder.parent.mkdir()
+    with Server(folder.parent, model_control_mode="poll", repository_poll_secs=0.01) as server:
+        (tmp_path / "new").replace(folder.parent)
+        wait_until(lambda: server.is_ready("whole"), "the ensemble and its step to load")
+    assert set((tmp_path / "sizes").read_text().split()) == {str(size)}

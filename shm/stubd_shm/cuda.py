@@ -60,6 +60,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "cuCtxSynchronize": [],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetCount": [POINTER(c_int)],
+    "cuDeviceGetPCIBusId": [c_void_p, c_int, c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuGetErrorName": [c_int, POINTER(c_char_p)],
     "cuInit": [c_uint],
@@ -112,6 +113,16 @@ def synchronize(device: int) -> None:
     """
     with OnDevice(device) as gpu:
         gpu.call("cuCtxSynchronize")
+
+
+@cache
+def bus_id(device: int) -> str:
+    """Returns a GPU's PCI address. Unlike its number, that is the same in every process."""
+    handle, text = c_int(), ctypes.create_string_buffer(32)
+    with OnDevice(device) as gpu:
+        gpu.call("cuDeviceGet", handle, device)
+        gpu.call("cuDeviceGetPCIBusId", text, len(text), handle)
+    return text.value.decode()
 
 
 def allocate(device: int, size: int) -> int:

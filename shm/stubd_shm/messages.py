@@ -2,8 +2,8 @@
 
 tensor    (name, datatype, shape, data), where data is bytes or, above INLINE_BYTES, a place in the
           heap: (address, length) to a stub; (block address, block size, offset, length) from one.
-          On a GPU, at any size: (address, length, device, handle of its arena) to a stub; from one,
-          the same as in the heap, or as text the reason why it could not be sent
+          On a GPU, at any size: (address, length, device, its PCI address, handle of the arena) to
+          a stub; from one, the same as in the heap, or as text the reason why it could not be sent
 error     (message, code), or None
 response  (request key, tensors or None, error, parameters or None, final)
 extras    (correlation id, flags, timeout in microseconds, parameters, trace), or None

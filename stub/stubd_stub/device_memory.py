@@ -10,11 +10,11 @@ class DeviceBlock:
 
     def __init__(
         self,
-        place: tuple[int, int, int, bytes],
+        place: tuple[int, int, int, str, bytes],
         locate: Callable[[DeviceBlock], int],
         give_back: Callable[[int, int | None], None],
     ) -> None:
-        self.address, self.size, self.device, self.handle = place
+        self.address, self.size, self.device, self.bus_id, self.handle = place
         self._locate = locate
         self._pointer: int | None = None
         # Holds the device once this process may have started work on the block. It is a list of

@@ -42,7 +42,7 @@ class DeviceTransfer(Mover[DeviceBlock]):
         self.used_a_block = False  # since the last response or call
         link.handlers[messages.CLOSE_ARENA] = self._close_arena
 
-    def borrow(self, place: tuple[int, int, int, bytes]) -> DeviceMemory:
+    def borrow(self, place: tuple[int, int, int, str, bytes]) -> DeviceMemory:
         block = DeviceBlock(place, self._locate, self._give_back)
         return DeviceMemory(block.device, block.size, block)
 
@@ -150,14 +150,19 @@ class DeviceTransfer(Mover[DeviceBlock]):
         return failure
 
     def _allocate(self, device: int, size: int) -> DeviceBlock | None:
-        """Returns None if the proxy has no pool, or the GPU itself is full."""
+        """Returns None if the proxy has no pool on that GPU, or the GPU itself is full."""
         if not self.has_pool(device):
             return None
         try:
             place = self._ask("allocate_on_device", device, size)
         except TritonModelException:
             return None
-        return DeviceBlock(place, self._locate, self._give_back)
+        block = DeviceBlock(place, self._locate, self._give_back)
+        if mismatch := _renumbering(block):
+            self._link.send((messages.TELL, "cannot_use_pool", (device, mismatch)))
+            self._has_pool[device] = False
+            return None
+        return block
 
     def _send_copy(self, memory: DeviceMemory) -> bytearray | tuple[int, int, int, int]:
         device, size, source = memory.device, memory.nbytes, memory.pointer
@@ -186,6 +191,8 @@ class DeviceTransfer(Mover[DeviceBlock]):
             raise cuda.CudaError("CUDA cannot be used in a process forked from the model's")
         with self._opening:
             if number not in self._arenas:
+                if mismatch := _renumbering(block):
+                    raise cuda.CudaError(mismatch)
                 self._arenas[number] = block.device, cuda.open_handle(block.device, block.handle)
                 self._link.send((messages.TELL, "opened_arena", (block.device, number)))
         pointer = self._arenas[number][1] + offset
@@ -203,3 +210,13 @@ class DeviceTransfer(Mover[DeviceBlock]):
             self._link.post((messages.RELEASE, address))
         else:
             self.dropped.append((address, busy_device, threading.get_ident()))
+
+
+def _renumbering(block: DeviceBlock) -> str | None:
+    """Says so if the block's GPU has another number here. CUDA might open it as a peer's memory."""
+    if (here := cuda.bus_id(block.device)) == block.bus_id:
+        return None
+    return (
+        f"GPU {block.device} is {here} for this model, but {block.bus_id} for the server. Set "
+        "CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER for the whole server, not for one model."
+    )

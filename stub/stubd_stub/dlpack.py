@@ -10,6 +10,7 @@ NumPy never reads an array that it only exports or imports, so one may lie over 
 from __future__ import annotations
 
 import ctypes
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -176,8 +177,7 @@ def _request_capsule(source: Any) -> object:
     # Asked first, because exporting a device's tensor may wait for the device.
     device = _gpu_of(*source.__dlpack_device__()) if hasattr(source, "__dlpack_device__") else None
     try:
-        # PyTorch exports only from the current device.
-        with nullcontext() if device is None else cuda.OnDevice(device):
+        with nullcontext() if device is None else _made_current(device, source):
             capsule = _call_dlpack(source)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"'{kind}' object cannot be exported through DLPack: {error}") from error
@@ -186,6 +186,17 @@ def _request_capsule(source: Any) -> object:
             f"{kind}.__dlpack__() must return a capsule, but returned '{type(capsule).__name__}'."
         )
     return capsule
+
+
+def _made_current(device: int, source: object) -> Any:
+    """A library may export only from its current device.
+
+    PyTorch's is not always the driver's: after work on GPU 1 alone, it goes on saying 0.
+    """
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(source, torch.Tensor):
+        return torch.cuda.device(device)
+    return cuda.OnDevice(device)
 
 
 def _call_dlpack(source: Any) -> object:

@@ -84,6 +84,15 @@ MODELS = {
         """,
         ADD_ONE["config.pbtxt"],
     ),
+    "last_gpu": model("""
+        import torch
+
+        class TritonPythonModel:
+            def execute(self, requests):
+                gpu = torch.cuda.device_count() - 1
+                batch = torch.from_dlpack(pb_utils.stack(requests, "IN", device=gpu))
+                return pb_utils.split(requests, {"OUT": batch + 1})
+    """),
     "placed": model(
         """
         class TritonPythonModel:
@@ -127,6 +136,10 @@ def test_stack_gives_torch_a_batch_of_any_datatype(server):
 def test_graphs_of_real_layers_give_the_eager_results_on_any_stream(server):
     run(server, "graphed_networks")
     assert "without CUDA graphs" not in server.log
+
+
+def test_a_model_that_uses_only_the_last_gpu_returns_its_tensors(server):
+    assert server.infer("last_gpu", IN=np.float32([1, 2]))["OUT"].tolist() == [2, 3]
 
 
 def test_an_instance_is_told_its_gpu(server):

@@ -40,6 +40,7 @@ class Arena:
         self.number, self.device, self.size = number, device, size
         self.is_overflow = is_overflow
         with cuda_errors():
+            self.bus_id = cuda.bus_id(device)
             self.pointer, self.handle = gpu_allocation.allocate_shared(device, size)
         self.extents = Extents()
         self.extents.add(0, size)

@@ -25,9 +25,12 @@ class Borrower:
         try:
             await self._memory.start(device)
         except ServingError as error:
-            log.warning(f"tensors on GPU {device} go through the host: {error.message}")
+            self.on_no_pool(device, error.message)
             return False
         return True
+
+    def on_no_pool(self, device: int, reason: str) -> None:
+        log.warning(f"tensors on GPU {device} go through the host: {reason}")
 
     async def allocate(self, device: int, size: int) -> Any:
         block = (await self._memory.start(device)).allocate(size)

@@ -34,12 +34,12 @@ class Link(BaseLink):
             return self.lend_device(self._gpu.copy(data, data.device) if copies else data)
         return BaseLink.lend_data(self, data, copies)
 
-    def lend_device(self, data: DeviceData) -> tuple[int, int, int, bytes]:
+    def lend_device(self, data: DeviceData) -> tuple[int, int, int, str, bytes]:
         arena = data.allocation
         assert isinstance(arena, Arena)
         address = DEVICE_BASE + arena.number * ARENA_SPAN + data.offset
         self.lent[address] = data
-        return address, len(data), arena.device, arena.handle
+        return address, len(data), arena.device, arena.bus_id, arena.handle
 
     def lent_bytes(self, *, on_device: bool) -> int:
         return sum(len(data) for at, data in self.lent.items() if (at >= DEVICE_BASE) == on_device)

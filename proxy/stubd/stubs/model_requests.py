@@ -41,6 +41,7 @@ class ModelRequests:
             "metric_value": stub.metrics.value,
             "close_metric": stub.metrics.close,
             "start_gpu": link.borrower.start,
+            "cannot_use_pool": link.borrower.on_no_pool,
             "allocate_on_device": link.borrower.allocate,
             "opened_arena": link.borrower.on_opened,
             "closed_arena": link.borrower.on_closed,

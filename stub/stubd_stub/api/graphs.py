@@ -75,7 +75,8 @@ class _Graphed:
         with torch.no_grad():
             if not self._may_replay(leaves, tensors):
                 return self._function(*arguments, **keywords)
-            form = structure, torch.is_autocast_enabled(), *map(self._form_of, leaves)
+            casts = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
+            form = structure, casts, *map(self._form_of, leaves)
             with self._lock, torch.cuda.device(tensors[0].device):
                 if form not in self._graphs and self._shapes_left > 0:
                     try:
@@ -146,10 +147,18 @@ class _Graphed:
         try:
             # `torch.cuda.graph` does not restore the current stream after a failed capture.
             with torch.cuda.stream(stream):
-                return [self._capture(call, each, tensors, pool, stream) for each in inputs][::-1]
+                graphs = [self._capture(call, each, tensors, pool, stream) for each in inputs]
+        except Exception:
+            # Older PyTorch leaves the generator in capture mode, in which eager sampling raises.
+            generator = torch.cuda.default_generators[tensors[0].device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
         finally:
             torch.set_autocast_cache_enabled(caches_casts)
             torch.cuda.synchronize()
+        if len({_row_shapes(each) for each in graphs}) > 1:  # padding would show in the results
+            raise ValueError("its results depend on the batch size beyond their first axis")
+        return graphs[::-1]
 
     def _capture(
         self, call: Callable[..., Any], inputs: list[Any], sample: list[Any], pool: Any, stream: Any
@@ -174,6 +183,10 @@ class _Graphed:
         while error.__context__ is not None:  # ending a ruined capture raises an error of its own
             error = error.__context__
         Logger.log_warn(f"running without CUDA graphs, since the capture failed: {error}")
+
+
+def _row_shapes(graph: _Graph) -> tuple[object, ...]:
+    return tuple(None if each is None else each.shape[1:] for each in graph.outputs)
 
 
 def _fill(buffers: list[Any], tensors: list[Any]) -> None:

@@ -53,6 +53,9 @@ CASES = gpu_cases("""
     def let_go(request):
         return seen(kept.pop())
 
+    def call_renumbered(request):
+        return [outcome(calling("renumbered", IN=each).exec()) for each in (np.ones(1), ones())]
+
     def call_faulty(request):
         return outcome(calling("faulty", IN=ones(), FAULT=ones(1)).exec())
 """)
@@ -84,6 +87,12 @@ FAULTY = gpu_model("""
         mark("faulty", os.getpid())
         return reply(OUT=array)
 """)
+RENUMBERED = gpu_model("""
+    os.environ["CUDA_VISIBLE_DEVICES"] = "1,0"
+
+    def respond(request):
+        return reply(OUT=ones() if tensor(request).is_cpu() else cupy.from_dlpack(tensor(request)))
+""")
 BASE = {"cases": CASES, "add_one": ADD_ONE, "to_gpu": TO_GPU}
 
 
@@ -93,7 +102,7 @@ def limit(mebibytes):
 
 @pytest.fixture(scope="module")
 def tight(serve_gpu_for_module):
-    return serve_gpu_for_module(BASE | {"faulty": FAULTY}, limit(8))
+    return serve_gpu_for_module(BASE | {"faulty": FAULTY, "renumbered": RENUMBERED}, limit(8))
 
 
 @on_stand_in
@@ -123,6 +132,15 @@ def test_a_tensor_for_which_the_gpu_itself_has_no_room_goes_through_the_host(ser
     with pytest.raises(InferenceServerException, match="CUDA failed on GPU 0"):
         run(server, "too_large_to_allocate")
     wait_for_empty_pool(server)
+
+
+@on_stand_in
+def test_a_model_that_renumbers_the_gpus_sends_through_the_host_and_opens_no_block(tight):
+    sent, received = run(tight, "call_renumbered")
+    assert sent == ["cpu", 1]
+    assert "go through the host: GPU 0 is" in tight.log
+    assert "CUDA_VISIBLE_DEVICES" in received[1]
+    wait_for_empty_pool(tight)
 
 
 def test_an_idle_arena_is_freed_and_the_pool_grows_again(tight):

@@ -108,12 +108,22 @@ CASES = """
 
     def cannot_be_captured(request):
         found = []
-        for function in lambda x: x * x.sum().item(), lambda x: x.sum(1)[:1]:
+        for function in (
+            lambda x: x * x.sum().item() + torch.rand_like(x).floor(),
+            lambda x: x.sum(1)[:1],
+            lambda x: x @ x.T,
+        ):
             counted = Counted(function)
             graphed = pb_utils.cuda_graphs(counted, 2)
             eager_runs(counted, graphed, rows(2))
             found.append(eager_runs(counted, graphed, rows(2, start=5)))
         return [found, torch.cuda.current_stream().cuda_stream]
+
+    def not_the_current_device(request):
+        values = rows(1)
+        with torch.cuda.device(1):
+            sent = pb_utils.Tensor.from_dlpack("OUT", values)
+        return torch.from_dlpack(sent).cpu().tolist()
 
     def bad_first_request(request):
         counted = Counted(lambda x: x.reshape(len(x), 2) + 1)
@@ -211,6 +221,12 @@ def test_a_bad_first_request_does_not_turn_graphs_off(server):
 
 
 def test_a_function_that_cannot_be_captured_runs_eagerly_with_a_warning(server):
-    assert run(server, "cannot_be_captured") == [[1, 1], 0]
+    assert run(server, "cannot_be_captured") == [[1, 1, 1], 0]
     assert "without CUDA graphs, since the capture failed: CUDA error" in server.log
     assert "it returns shape [1] for a batch of 2" in server.log
+    assert "depend on the batch size beyond their first axis" in server.log
+
+
+@on_stand_in
+def test_a_tensor_leaves_pytorch_from_a_gpu_that_is_not_its_current_one(server):
+    assert run(server, "not_the_current_device") == [[1, 2]]

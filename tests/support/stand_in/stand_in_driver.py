@@ -4,6 +4,7 @@ So a pointer that is cut to 32 bits, or a handle that is not passed by value, fa
 """
 
 import ctypes
+import os
 import subprocess
 import traceback
 from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -70,6 +71,8 @@ def cuDeviceGet(device, number):
 
 @exported(c_void_p, c_int, c_int, in_context=False)
 def cuDeviceGetPCIBusId(text, length, device):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "1,0":
+        device = 1 - device
     bus_id = f"0000:{0x3B + device:02X}:00.0\0".encode()
     ctypes.memmove(text, bus_id, min(len(bus_id), length))
 

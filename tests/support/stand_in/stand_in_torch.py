@@ -7,7 +7,7 @@ addresses, without running any Python.
 
 import ctypes
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import stand_in_device as device
 import torch
@@ -48,7 +48,7 @@ class OnGpu(torch.Tensor):
         return 2, 0
 
     def __dlpack__(self, *, stream=None, max_version=None):
-        if device.getDevice() != 0:
+        if getattr(_thread, "device", 0) != 0:
             raise BufferError("PyTorch exports only from the current device")
         if self.requires_grad or not self.is_contiguous():
             raise BufferError("not exportable")
@@ -112,6 +112,37 @@ def stream(chosen):
         _thread.stream = previous
 
 
+@contextmanager
+def _on_device(chosen):
+    """PyTorch has a current device of its own, which need not be that of the driver."""
+    previous, _thread.device = getattr(_thread, "device", 0), getattr(chosen, "index", chosen)
+    try:
+        yield
+    finally:
+        _thread.device = previous
+
+
+class _Generator:
+    """As in PyTorch 2.6, only a capture that succeeds takes its state out of capture mode."""
+
+    is_capturing = False
+
+    def clone_state(self):
+        return _Generator()
+
+    def graphsafe_set_state(self, other):
+        self.is_capturing = other.is_capturing
+
+
+_GENERATOR = _Generator()
+
+
+def _rand_like(tensor, rand_like=torch.rand_like):
+    if _GENERATOR.is_capturing and current_stream() is _DEFAULT:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+    return rand_like(tensor)
+
+
 def _storage(values):
     return tree_leaves(values)[0].untyped_storage().data_ptr()
 
@@ -147,9 +178,10 @@ def graph(captured, pool=None, stream=None, capture_error_mode="global"):
     device.deviceSynchronize()
     # As in PyTorch, a failed capture leaves its stream the current one.
     previous, _thread.stream = current_stream(), stream or Stream()
+    _GENERATOR.is_capturing = True
     with device.capturing(), captured:
         yield
-    _thread.stream = previous
+    _thread.stream, _GENERATOR.is_capturing = previous, False
     with _plain(), torch.inference_mode():
         for each in captured.results():
             each.fill_(1)  # not yet computed
@@ -157,12 +189,14 @@ def graph(captured, pool=None, stream=None, capture_error_mode="global"):
 
 torch.from_dlpack = torch.utils.dlpack.from_dlpack = _from_dlpack
 torch.Tensor.to, torch.nn.Module.to = _tensor_to, _module_to
+torch.rand_like = _rand_like
 torch.Tensor.cuda = lambda self: self.to("cuda")
 vars(torch.cuda).update(
     CUDAGraph=CUDAGraph,
     Stream=Stream,
     current_stream=current_stream,
-    device=lambda _: nullcontext(),
+    default_generators=(_GENERATOR,),
+    device=_on_device,
     graph=graph,
     graph_pool_handle=object,
     is_available=lambda: True,

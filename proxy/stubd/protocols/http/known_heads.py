@@ -1,8 +1,8 @@
 """Recognizes a head that means what an earlier one meant, so that it need not be parsed and routed.
 
-Behind a gateway no two heads are equal: each has its own request id, trace header and lengths. But
-the server reads few headers. So a head that has been parsed becomes a pattern, in which the lengths
-and the values that nobody read are left open. Matching that takes a tenth of the time.
+Behind a gateway no two heads are equal: each has its own id, trace header, deadline and lengths.
+But the server reads few headers. So a head that has been parsed becomes a pattern, in which those
+numbers and the values that nobody read are left open. Matching that takes a tenth of the time.
 """
 
 from __future__ import annotations
@@ -10,18 +10,27 @@ from __future__ import annotations
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from stubd.base.memo import Memo
 from stubd.protocols.frontend import forwarded
-from stubd.protocols.http.head import JSON_LENGTH, LENGTH, Head, combined
+from stubd.protocols.http.head import JSON_LENGTH, LENGTH, Head
+from stubd.protocols.http.timeouts import ENVOY
 from stubd.protocols.slicing import LIGHT_COST
 from stubd_shm.messages import INLINE_BYTES
 
 LONGEST_KNOWN_HEAD = 2 << 10
 _MOST_FIELDS = 32
 _PATTERNS_A_LINE, _PATTERN_WEIGHT = 8, 16  # the weight leaves room for 64 request lines
+# Making a pattern takes as long as parsing 20 heads. Where patterns do not help, few are made.
+_COST_OF_PATTERN, _MOST_CREDIT = 200, 4000  # in heads parsed
 _READ_BY_PARSER = b"connection", b"proxy-connection", b"transfer-encoding", b"upgrade"
-_LENGTHS = {LENGTH: rb": (?P<length>\d{1,18})", JSON_LENGTH: rb": (?P<json_length>\d{1,18})"}
+# The headers that are read, and yet differ from request to request.
+_NUMBERS = {
+    LENGTH: rb": (?P<length>\d{1,18})",
+    JSON_LENGTH: rb": (?P<json_length>\d{1,18})",
+    ENVOY[0]: rb": (?P<timeout>\d{1,9})",
+}
 _ANY_VALUE = rb":[ -~]*"
 
 # A head's request line, and each field's name with the rest of its line, or None if that is open.
@@ -51,34 +60,58 @@ def _size_class(length: int, json_length: int | None) -> tuple[bool, bool]:
     return length > INLINE_BYTES, (length if json_length is None else json_length) > LIGHT_COST
 
 
+class _UnparsedHeaders(Mapping[bytes, bytes]):
+    """The headers of a head that has matched a pattern, and so has each on a line of its own."""
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+
+    def get(self, name: bytes, default: Any = None) -> Any:
+        if (start := self._text.lower().find(b"\r\n%b:" % name)) < 0:
+            return default
+        return self._text[start + len(name) + 3 :].partition(b"\r")[0].strip()
+
+    def __getitem__(self, name: bytes) -> bytes:
+        if (value := self.get(name)) is None:
+            raise KeyError(name)
+        return bytes(value)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (name.lower() for name, _ in _fields_in(self._text))
+
+    def __len__(self) -> int:
+        return self._text.count(b"\r\n")
+
+
+def _fields_in(text: bytes) -> list[tuple[bytes, bytes]]:
+    lines = (line.partition(b":") for line in text.split(b"\r\n")[1:])
+    return [(name, value.lstrip()) for name, _, value in lines]
+
+
 class _MatchedHead(Head):
-    """A copy of a parsed head, with its own lengths. Its headers are split when first needed."""
+    """A copy of a parsed head, with its own numbers and headers."""
 
     text: bytes
 
     @property
-    def fields(self) -> list[tuple[bytes, bytes]]:  # type: ignore[override]
-        lines = (line.partition(b":") for line in self.text.split(b"\r\n")[1:])
-        return [(name, value.lstrip()) for name, _, value in lines]
-
-    @property
     def headers(self) -> Mapping[bytes, bytes]:  # type: ignore[override]
-        if (headers := vars(self).get("_headers")) is None:
-            headers = vars(self)["_headers"] = combined(self.fields)
-        return headers
+        return _UnparsedHeaders(self.text)
 
 
 class _Pattern:
-    __slots__ = ("attributes", "match", "size_class")
+    __slots__ = ("attributes", "has_timeout", "match", "size_class")
 
     def __init__(self, outline: _Outline, head: Head) -> None:
         lines = [
             re.escape(name + rest)
             if rest is not None
-            else re.escape(name) + _LENGTHS.get(name.lower(), _ANY_VALUE)
+            else re.escape(name) + _NUMBERS.get(name.lower(), _ANY_VALUE)
             for name, rest in outline[1]
         ]
         self.match = re.compile(b"\r\n".join([re.escape(outline[0]), *lines])).fullmatch
+        self.has_timeout = ENVOY[0] in head.headers
         self.size_class = _size_class(head.length, head.json_length)
         self.attributes = {
             name: value for name, value in vars(head).items() if name not in ("fields", "headers")
@@ -92,6 +125,7 @@ class KnownHeads:
         self.equal = Memo[bytes, Head]()
         self._patterns = Memo[bytes, deque[_Pattern]]()  # by request line, newest first
         self._seen_once = Memo[int, None]()  # the hashes of outlines
+        self._credit = _MOST_CREDIT
 
     def alike(self, text: bytes, forward_pattern: str) -> Head | None:
         for pattern in self._patterns.get(text[: text.find(b"\r")], ()):
@@ -105,8 +139,10 @@ class KnownHeads:
                 head = object.__new__(_MatchedHead)
                 head.__dict__ = attributes.copy()
                 head.text, head.length, head.json_length = text, length, json_length
+                if pattern.has_timeout:
+                    head.timeout_ns = int(found["timeout"]) * ENVOY[1]
                 if head.forwarded:
-                    head.forwarded = forwarded(head.fields, forward_pattern)
+                    head.forwarded = forwarded(_fields_in(text), forward_pattern)
                 return head
         return None
 
@@ -115,13 +151,18 @@ class KnownHeads:
         if len(head.fields) > _MOST_FIELDS:
             return
         self.equal.remember(text, head)
+        self._credit = min(self._credit + 1, _MOST_CREDIT)
+        if self._credit < _COST_OF_PATTERN:
+            return
         if (outline := _outline_of(text, head, names_read)) is None:
             return
         if (
             kind := hash((outline, _size_class(head.length, head.json_length)))
         ) not in self._seen_once:
             self._seen_once.remember(kind, None)
-        elif (pattern := _Pattern(outline, head)).match(text):
+            return
+        self._credit -= _COST_OF_PATTERN
+        if (pattern := _Pattern(outline, head)).match(text):
             del self._seen_once[kind]
             if (patterns := self._patterns.get(outline[0])) is None:
                 patterns = deque(maxlen=_PATTERNS_A_LINE)
@@ -137,6 +178,6 @@ def _outline_of(text: bytes, head: Head, names_read: set[bytes]) -> _Outline | N
     fields = []
     for line in lines:
         name, _, value = line.partition(b":")
-        is_open = name.lower() in _LENGTHS or name.lower() not in names_read
+        is_open = name.lower() in _NUMBERS or name.lower() not in names_read
         fields.append((name, None if is_open else b":" + value))
     return request_line, tuple(fields)

@@ -1,6 +1,5 @@
 """A head that is like an earlier one gets the answer that it would get as the first."""
 
-import json
 import random
 import re
 from functools import partial
@@ -43,6 +42,7 @@ def request_from(rng, changes):
     keywords = binary_body(rng.randbytes(size), parameters={"binary_data_output": True})
     fields = {name: values[0] for name, values in HEADERS.items()}
     fields[b"X-Request-Id"] = b"%d" % rng.getrandbits(64)
+    fields[b"X-Envoy-Expected-Rq-Timeout-Ms"] = b"%d" % rng.randrange(20_000, 30_000)
     fields |= {name.encode(): value.encode() for name, value in keywords["headers"].items()}
     fields[b"Content-Length"] = b"%d" % len(keywords["data"])
     for name in rng.sample(list(fields), changes):
@@ -53,7 +53,10 @@ def request_from(rng, changes):
 
 def outcome(rig, router, request):
     answer = rig.converse(partial(HttpConnection, router=router), [request])
-    seen = [json.dumps(each.envelope.parameters) for each in rig.model.accepted]
+    seen = [
+        (each.envelope.parameters, dict(each.headers()), each.head.timeout_ns)
+        for each in rig.model.accepted
+    ]
     return re.sub(rb"Date: .*", b"", answer), seen
 
 

@@ -9,7 +9,7 @@ import orjson
 
 from stubd.base.errors import ServingError
 from stubd.base.schemas import ModelConfig
-from stubd.inference.envelope import Envelope
+from stubd.inference.envelope import PLAIN, Envelope
 from stubd.inference.request import Tensor
 from stubd_shm.plain import HIDDEN, INTERFACE_PARAMETER, JSON_INPUT
 
@@ -26,6 +26,7 @@ class Method:
     files: list[str]  # the parameters that take uploads
     outputs: list[str]
     as_json: Envelope  # asks for this method, and for its result as JSON
+    as_tensors: Envelope  # likewise, for its outputs. A model's only method needs no asking.
 
     @property
     def parameters(self) -> dict[str, Schema]:
@@ -61,10 +62,11 @@ class Interface:
             return None
         try:
             told = orjson.loads(config.parameters[INTERFACE_PARAMETER].string_value)
-            methods = {
-                name: Method(name, **each, as_json=Envelope((HIDDEN + name,)))
-                for name, each in told.pop("methods").items()
-            }
+            described, methods = told.pop("methods"), {}
+            for name, each in described.items():
+                as_json = Envelope((HIDDEN + name,))
+                as_tensors = Envelope(tuple(each["outputs"])) if len(described) > 1 else PLAIN
+                methods[name] = Method(name, **each, as_json=as_json, as_tensors=as_tensors)
             main, *_ = methods.values()
             return cls(methods, main, **told)
         except (AttributeError, KeyError, TypeError, ValueError):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import orjson
 
-from stubd.inference.envelope import asking_for
 from stubd.inference.request import Response, Tensor
 from stubd.inference.values import as_numbers, pack
 from stubd.protocols.http.answers import JSON
@@ -40,7 +39,7 @@ def _start(connection: HttpConnection, head: Head, call: Call) -> None:
         (name, "BYTES", (len(texts), 1), pack("'input'", "BYTES", texts, {str}))
     ]
     request.inputs = [*inputs, arguments_input(options)] if options else inputs
-    request.envelope, request.has_counted_strings = asking_for(tuple(call.method.outputs)), True
+    request.envelope, request.has_counted_strings = call.method.as_tensors, True
     request.send_on()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from stubd.base.errors import ServingError
 from stubd.inference.envelope import Parameters
+from stubd.inference.interface import json_input
 from stubd.inference.request import Tensor
-from stubd.inference.signature import TensorSpec
+from stubd.inference.signature import Signature, TensorSpec
 from stubd.inference.values import Array, as_numbers, as_objects, datatype_for, pack
 from stubd.protocols.slicing import COPIED_BYTES_PER_COST, COPY_STEP_BYTES, Steps
 from stubd_shm.allocator import Allocator
@@ -57,7 +59,10 @@ def take_input(name: str, value: Any) -> Tensor | PlainValues | BorrowedArray:
     check_text(name)
     if type(value) is not np.ndarray:
         if isinstance(value, np.generic) or not hasattr(value, "__array__"):
-            return PlainValues(name, as_objects(f"input '{name}'", value), is_shaped=False)
+            values = as_objects(f"input '{name}'", value)
+            if values.size and isinstance(values.item(0), dict):
+                values = copy.deepcopy(values)
+            return PlainValues(name, values, is_shaped=False)
         value = np.asarray(value)
     dtype = value.dtype
     if dtype.kind in _TEXT_KINDS:
@@ -87,9 +92,9 @@ def out_of_heap(outputs: Sequence[Tensor]) -> Steps[list[Tensor]]:
     copies: list[Tensor] = []
     for name, datatype, shape, data in outputs:
         if type(data) is not bytes:
-            copy = np.empty(len(data), np.uint8)
-            yield from _copy(copy, np.frombuffer(data, np.uint8))
-            data = copy.data
+            private = np.empty(len(data), np.uint8)
+            yield from _copy(private, np.frombuffer(data, np.uint8))
+            data = private.data
         copies.append((name, datatype, shape, data))
     return copies
 
@@ -104,6 +109,34 @@ def _copy(target: Array, source: Array) -> Steps[None]:
         yield from _copy(target[half:], source[half:])
     else:
         yield from _copy(target[0], source[0])
+
+
+def as_inputs(given: Sequence[Tensor | PlainValues], signature: Signature) -> list[Tensor]:
+    """What a plain model takes but no tensor can hold, such as a dict, goes to it as JSON."""
+    inputs: list[Tensor] = []
+    arguments = {}
+    for each in given:
+        if not isinstance(each, PlainValues):
+            inputs.append(each)
+        elif (spec := signature.inputs.get(each.name)) and spec.is_loose and _is_json(each, spec):
+            arguments[each.name] = each.values.tolist()
+        else:
+            inputs.append(as_declared(each, spec))
+    return [*inputs, json_input(_as_json(arguments))] if arguments else inputs
+
+
+def _is_json(plain: PlainValues, spec: TensorSpec) -> bool:
+    values = plain.values.ravel().tolist()
+    return spec.datatype == "BYTES" and not all(isinstance(each, str | bytes) for each in values)
+
+
+def _as_json(arguments: dict[str, Any]) -> bytes:
+    from pydantic_core import to_json  # on first use, which keeps starts short
+
+    try:
+        return to_json(arguments, bytes_mode="base64", fallback=lambda array: array.tolist())
+    except (AttributeError, ValueError) as error:
+        raise ServingError(f"inputs {list(arguments)} cannot be sent as JSON: {error}") from None
 
 
 def as_declared(plain: PlainValues, spec: TensorSpec | None) -> Tensor:

@@ -23,7 +23,7 @@ from stubd.embedded.arrays import (
     BorrowedArray,
     PlainValues,
     Result,
-    as_declared,
+    as_inputs,
     as_result,
     check_text,
     into_heap,
@@ -252,13 +252,8 @@ class _CallRequest(ClientRequest):
             self._call.return_arrays()
         model = yield from self.frontend.loaded_model(self.model_name, self.model_version)
         self.check_can_take(model)
-        specs, given, self._given = model.signature.inputs, self._given, []
-        self.inputs = [
-            as_declared(each, specs.get(each.name))
-            if isinstance(each, PlainValues)
-            else cast("Tensor", each)
-            for each in given
-        ]
+        given, self._given = cast("list[Tensor | PlainValues]", self._given), []
+        self.inputs = as_inputs(given, model.signature)
         self.submit()
 
     def _copy_out(self, response: Response) -> Steps[None]:

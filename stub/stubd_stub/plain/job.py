@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -186,6 +187,16 @@ class Job:
             is_stacked = self._has_rows and method.name != "embed"
             tensors.append(Tensor(name, np.stack(rows) if is_stacked else rows[0]))
         return tensors
+
+
+def parameters_in(request: InferenceRequest) -> set[str]:
+    """The names of the arguments that a request has, as tensors or in JSON."""
+    names = {tensor._name for tensor in request._inputs} - {JSON_INPUT}
+    for tensor in request._inputs:
+        if tensor._name == JSON_INPUT:
+            with suppress(TypeError, ValueError):  # `Job.read` says what is wrong
+                names.update(from_json(_json_in(tensor)))
+    return names
 
 
 def _json_in(tensor: Tensor) -> bytes:

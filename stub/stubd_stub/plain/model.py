@@ -16,7 +16,7 @@ from stubd_stub.api.response import InferenceResponse
 from stubd_stub.api.sender import TRITONSERVER_RESPONSE_COMPLETE_FINAL
 from stubd_stub.plain.batching import Batcher
 from stubd_stub.plain.config import complete, setting
-from stubd_stub.plain.job import Job, WrongResult
+from stubd_stub.plain.job import Job, WrongResult, parameters_in
 from stubd_stub.plain.method import Method
 
 Responses = list[InferenceResponse | None] | None
@@ -136,11 +136,15 @@ class PlainModel:
         """The method that has the outputs which the request asks for, and that its inputs fit."""
         if len(self.methods) == 1:
             return self.methods[0]
-        given, wanted = {each.name() for each in request.inputs()}, set(request._requested or ())
+        wanted = set(request._requested or ())
+        for method in self.methods:
+            if HIDDEN + method.name in wanted:
+                return method
+        given = parameters_in(request)
         return max(
             self.methods,
             key=lambda method: (
-                wanted <= {HIDDEN + method.name, *method.outputs},
+                wanted <= method.outputs.keys(),
                 given <= method.inputs.keys(),
                 method.required <= given,
             ),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stubd import Server
+from stubd import Server, ServingError
 from tests.support.commands import crash_id, instances, run_stubd, stubd
 from tests.support.models import parameter, signature, write_models
 from tests.support.plain import AREA, PICTURE, image_file, plain
@@ -18,6 +18,11 @@ FAULTY = {
     "starred": ("def predict(*rows): ...", "predict() must take 'rows' by name"),
     "unlisted": ("def predict_batch(x: int): ...", "predict_batch() must take a list"),
     "helper": ("def embed(text: str): ...", "embed() must take a list of texts first"),
+    "selfless": ("class Model:\n    def predict(x: int): ...", "first parameter must be `self`"),
+    "lacking": (
+        "import sys\nsys.modules['pydantic'] = None\ndef predict(): ...",
+        "stubd needs pydantic 2.10 or later in the model's environment",
+    ),
     "size": ("max_batch_size = 0\ndef embed(texts): ...", "max_batch_size must be a whole number"),
 }
 SHARED = plain(
@@ -34,6 +39,13 @@ SHARED = plain(
     """,
     parameter("SHARE_WEIGHTS", "true") + "instance_group { count: 2 kind: KIND_CPU }",
 )
+RECORDS = plain("""
+    def predict(table: dict, name: str = "", anything=None, top: int = None) -> str:
+        return repr((table, name, anything))
+
+    def chat(messages):
+        return messages[-1]["content"]
+""")
 ABORTS = plain("def predict(reason: str) -> None:\n    print('because', reason)\n    os.abort()")
 
 
@@ -80,6 +92,15 @@ def test_instances_share_what_init_has_loaded(server):
 
 
 def test_a_server_inside_a_program_takes_python_values(tmp_path):
-    write_models(tmp_path, {"area": AREA})
+    write_models(tmp_path, {"area": AREA, "records": RECORDS})
     with Server(tmp_path) as server:
         assert np.array_equal(server.infer("area", {"width": 3, "height": 4})["output"], [12])
+        given = {"table": {"a": np.arange(2), "b": np.nan}, "name": "3", "anything": [5]}
+        (seen,) = server.infer("records", given)["output"]
+        assert seen == b"({'a': [0, 1], 'b': nan}, '3', [5])"
+        messages = [{"role": "user", "content": "hi"}]
+        assert server.infer("records", {"messages": messages})["text"].tolist() == [b"hi"]
+        with pytest.raises(ServingError, match="field 'name' should be a valid string"):
+            server.infer("records", {"table": {}, "name": {"a": 1}})
+        with pytest.raises(ServingError, match="cannot be sent as JSON"):
+            server.infer("records", {"table": {"a": object()}})

@@ -34,7 +34,8 @@ RESPONSE_OVERHEAD_BYTES = 128
 REPORT_CONSUMED_BYTES = 1 << 20
 # The largest module whose bytes the proxy keeps, and the most for modules not yet imported.
 MOST_PINNED_BYTES = 64 << 20
-# In place of a file's state in a stub's report of what it has read: the model writes that file.
+# In place of a file's state in a stub's report of what it has read: the model writes that file,
+# or has read it again after a change. Either way, a change to it is no reason to replace stubs.
 WRITTEN = 0
 # The variable that tells a template what to change before it imports NumPy. Its value is JSON.
 BEFORE_NUMPY = "STUB_BEFORE_NUMPY"

@@ -30,7 +30,7 @@ _NOT_DATA = "/proc/", "/sys/", "/dev/", "/run/", "/var/run/"  # the last two hav
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _OURS = os.path.dirname(__file__) + "/", os.path.dirname(messages.__file__) + "/"
 
-_was_written: dict[str, bool] = {}  # by the path of each file that has been reported
+_reported: dict[str, int] = {}  # by path: the file's state when it was read, or WRITTEN
 # Bytes, since a stub that went through its template's objects would copy every page that has one.
 _unsent = bytearray()
 _tell: Callable[[str, bytes], None] | None = None
@@ -84,7 +84,11 @@ def report_reads(tell: Callable[[str, bytes], None]) -> None:
 
 
 def _on_open(file: Any, mode: str = "r", *_rest: Any, **_named: Any) -> None:
-    _note(file, is_write="r" not in mode)
+    # "r+b" is the default of np.memmap, but text is opened with "r+" only to be changed.
+    is_update = "+" in mode and "b" not in mode
+    if is_update:
+        _note(file, is_write=False)
+    _note(file, is_write=is_update or "r" not in mode)
 
 
 def _on_os_open(path: Any, flags: int, *_rest: Any, dir_fd: int | None = None, **_: Any) -> None:
@@ -104,15 +108,19 @@ def _note(file: Any, *, is_write: bool) -> None:
         if is_write:
             return
         path = source_from_cache(path)
-    if _was_written.get(path) in (True, is_write) or not _counts(path):
+    before = _reported.get(path)
+    if before == messages.WRITTEN or not _counts(path):
         return
     if not is_write:
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode):
             # Not ctime, which changes when uv links the same file into another environment.
             mark = hash((status.st_ino, status.st_size, status.st_mtime_ns))
-            _report(path, mark, status.st_ctime_ns)
-    elif _tell is not None or path in _was_written:  # a file fetched at the start is data
+            if before is None:
+                _report(path, mark, status.st_ctime_ns)
+            elif before != mark and _tell is not None:
+                _report(path, messages.WRITTEN, 0)  # the model follows this file's changes itself
+    elif _tell is not None or before is not None:  # a file fetched at the start is data
         _report(path, messages.WRITTEN, 0)
 
 
@@ -122,9 +130,9 @@ def _counts(path: str) -> bool:
 
 
 def _report(path: str, mark: int, changed_ns: int) -> None:
-    if len(_was_written) >= _MOST_REMEMBERED:
-        _was_written.clear()
-    _was_written[path] = mark == messages.WRITTEN
+    if len(_reported) >= _MOST_REMEMBERED:
+        _reported.clear()
+    _reported[path] = mark
     record = b"%s\0%d\0%d\0" % (os.fsencode(path), mark, changed_ns)
     if _tell is None:
         _unsent.extend(record)

@@ -64,7 +64,7 @@ class SharedBudget(Budget):
         self._column[self._row] = size
 
     @property
-    def total(self) -> int:
+    def total(self) -> int:  # type: ignore[override]
         return sum(self._column)
 
 

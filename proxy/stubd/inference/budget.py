@@ -14,15 +14,11 @@ class Budget:
     """
 
     __slots__ = ("limit", "used")
+    total: int  # what the whole server uses; with front ends, `used` is only this process's part
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-
-    @property
-    def total(self) -> int:
-        """What the whole server uses. With front ends, `used` is only this process's part."""
-        return self.used
 
     def check_room(self, size: int) -> None:
         if (total := self.total) + size > self.limit:
@@ -35,3 +31,6 @@ class Budget:
     def charge(self, size: int) -> None:
         self.check_room(size)
         self.used += size
+
+
+Budget.total = vars(Budget)["used"]  # a property would cost each request a call

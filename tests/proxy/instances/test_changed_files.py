@@ -10,6 +10,7 @@ import pytest
 from stubd.stubs.reads import file_time_ns
 from tests.support.commands import stubd
 from tests.support.faults import TWO, kill
+from tests.support.fixtures import served
 from tests.support.models import model, parameter, signature, write_models
 from tests.support.waiting import wait_until
 
@@ -402,3 +403,31 @@ def test_the_code_of_spawned_workers_is_never_mixed(serve):
     (server.repository / "m/1/helper.py").write_text("def number(): return 22")
     crash_one(server)
     assert len(values(server)) == 1, server.log
+
+
+FOLLOWS = """
+class TritonPythonModel:
+    def initialize(self, args):
+        import fcntl
+        with open(SCRATCH.parent / "starts", "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            count = int(file.read())
+            file.seek(0)
+            file.write(str(count + 1))
+
+    def execute(self, requests):
+        return [answer(OUT=[os.getpid(), int((SCRATCH.parent / "level").read_text())])]
+"""
+
+
+def test_a_file_that_a_model_updates_or_reads_again_restarts_nothing(tmp_path):
+    (tmp_path / "starts").write_text("0")
+    (tmp_path / "level").write_text("1")
+    with served(tmp_path, {"m": model(FOLLOWS, signature("INT64") + TWO)}) as server:
+        assert values(server) == {1}
+        for level in "22", "333":
+            (tmp_path / "level").write_text(level)
+            assert values(server) == {int(level)}
+        crash_one(server)
+        assert values(server) == {333}
+        assert (tmp_path / "starts").read_text() == "3"

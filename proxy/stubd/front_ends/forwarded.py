@@ -138,6 +138,7 @@ class _Parcel(Parcel):
     ) -> None:
         self._origin, self._route, self._envelope = origin, route, envelope
         self.revision, self.rows = route.revision, route.rows
+        self.keeps_order = not route.refusal_of_streams
         self.keys, self.records = keys, records
         self._deadlines, self._inherited = deadlines, inherited
 

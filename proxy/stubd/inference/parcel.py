@@ -15,12 +15,13 @@ class Parcel(ABC):
     So where there is nothing to decide, they go straight to stubs: see stubs/express.py.
     """
 
-    __slots__ = ("batch_size", "keys", "received_ns", "records", "revision", "rows")
+    __slots__ = ("batch_size", "keeps_order", "keys", "received_ns", "records", "revision", "rows")
 
     revision: int  # of the model that they were checked against
     keys: Sequence[int]
     records: Sequence[bytes]  # see `Request.packed`
     rows: int  # of each
+    keeps_order: bool  # they may be on a stream, so must not pass requests that wait for a batch
     # Set by whoever takes it.
     received_ns: int
     batch_size: int  # in requests

@@ -115,7 +115,8 @@ class Dispatcher:
         if self._is_limited or self._prepares or self._quarantine.suspects or self._reserved:
             return 0
         parcel.batch_size = self.batcher.full_batch_of(parcel.rows)
-        if not 0 < parcel.batch_size <= len(parcel.keys):
+        would_overtake = parcel.keeps_order and self.batcher.size
+        if would_overtake or not 0 < parcel.batch_size <= len(parcel.keys):
             return 0
         parcel.received_ns = monotonic_ns()
         self._seats.rotate(-1)

@@ -66,7 +66,7 @@ class Numbered(Parcel):
     """Request `i` has the input `[action, i]`. `outcomes[i]` is the output's `i`, or an error."""
 
     def __init__(self, model, actions):
-        self.revision, self.rows = model.info.revision, 1
+        self.revision, self.rows, self.keeps_order = model.info.revision, 1, True
         shape = (1, 2) if model.signature.max_rows else (2,)
         self.members = [Member() for _ in actions]
         for index, (member, action) in enumerate(zip(self.members, actions, strict=True)):
@@ -167,6 +167,14 @@ def test_full_batches_take_the_lane_and_the_rest_is_queued(run):
     assert outcomes == list(range(10))
     sizes = {row["batch_size"]: row["compute_infer"]["count"] for row in statistics["batch_stats"]}
     assert sizes == {4: 2, 2: 1}
+
+
+def test_a_streams_parcel_does_not_pass_the_requests_that_are_queued(tmp_path):
+    async def main():
+        async with core_in(tmp_path, "batches") as (core, model):
+            assert [send(core, model, [ANSWER] * 6).taken for _ in range(2)] == [4, 0]
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("action", [CALL, SEND, LARGE])

@@ -13,13 +13,12 @@ from stubd.front_ends.messages import QUESTION_BYTES, Launch
 from stubd.front_ends.peer import Peer
 from stubd.memory.tensor_memory import TensorMemory
 from stubd_shm.channel import Channel, Descriptors, close_all
-from stubd_shm.heap import ZONE_BYTES, address_of
-from stubd_shm.messages import INLINE_BYTES
+from stubd_shm.heap import Block
 
 
 class CoreLink(Peer):
     def __init__(self, memory: TensorMemory, launch: Launch) -> None:
-        release = partial(memory.on_loop, self.release)
+        self._give_back = release = partial(memory.on_loop, self.release)
         super().__init__(
             memory,
             Channel(Descriptors(*launch.channel), proxy_side=False),
@@ -27,15 +26,12 @@ class CoreLink(Peer):
             lambda address, size: memory.heap.block(address, size, release).data,
         )
         self.loop, self.memory = memory.loop, memory
-        self._zone = launch.zone
         self._questions = socket.socket(fileno=launch.questions)
 
     def lend_data(self, data: Any, copies: bool = False) -> object:
         """Copies a block that the core has lent, since that loan would end if this process died."""
-        address = (
-            address_of(data) if type(data) is memoryview and len(data) > INLINE_BYTES else None
-        )
-        is_borrowed = address is not None and address // ZONE_BYTES != self._zone
+        block = data.obj if type(data) is memoryview else None
+        is_borrowed = isinstance(block, Block) and block.release is self._give_back
         return Peer.lend_data(self, data, copies or is_borrowed)
 
     def ask_now(self, method: str, *arguments: object) -> tuple[Any, list[int]]:

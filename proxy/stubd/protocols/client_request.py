@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,7 +112,7 @@ class ClientRequest(Request):
         if type(count) is not int or count < 0:
             raise ServingError(f"classification of output '{name}' must be a count, 0 or more")
         if count:
-            fields.setdefault("classes", {})[name] = count
+            fields.setdefault("classes", {})[name] = min(count, sys.maxsize)  # to fit in a message
         if place := self.frontend.regions.place(name, parameters):
             if count:
                 raise ServingError(

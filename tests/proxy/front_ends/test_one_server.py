@@ -141,6 +141,12 @@ def test_a_region_is_registered_and_unregistered_for_all_front_ends(server):
             assert ask(user, "echo", request).status == 404
 
 
+def test_a_count_of_classes_beyond_64_bits_means_all(server):
+    outputs = [{"name": "OUT", "parameters": {"classification": 10**30}}]
+    body = json.dumps(document([7], outputs=outputs, unread=float("nan")))  # NaN: the exact parser
+    assert server.post("/v2/models/echo/infer", data=body).json()["outputs"][0]["data"] == ["7:0"]
+
+
 def test_the_bytes_in_flight_are_the_whole_servers(server):
     head = http_head(f"Content-Length: {ROOM * 3 // 4}")
     with one_on_each(server) as (holder, latecomer):

@@ -1,6 +1,6 @@
 import re
 
-from tests.support.manual import runs_all
+from tests.support.manual import runs_all, transcript
 
 
 def untimed(text):
@@ -10,7 +10,7 @@ def untimed(text):
 @runs_all("docs/cli.md", "console")
 def test_the_commands_print_what_the_page_shows(shell, text):
     shell.run("stubd serve models --watch")
-    for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", text):
+    for command, shown in transcript(text):
         printed = shell.run(command)
         if command.startswith("stubd new "):
             shell.server.wait_for_log(f"loaded '{command.split()[2]}'")

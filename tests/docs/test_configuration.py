@@ -4,32 +4,29 @@ import re
 
 from stubd.base.settings import Settings
 from stubd.cli.serve_flags import add_serve_flags
-from stubd.cli.variables import variable_for
-from tests.support.manual import ROOT, runs
+from tests.support.manual import PAGES, ROOT, runs
 
 
-def flag_rows():
-    """The rows that docs/configuration.md should have, by heading."""
+def test_help_explains_every_flag():
     parser = argparse.ArgumentParser()
     add_serve_flags(parser)
-    sections = {}
-    for group in parser._action_groups[2:]:
-        for action in group._group_actions:
-            flag, form = action.option_strings[0], action.metavar.replace("|", "\\|")
-            meaning, default = re.fullmatch(r"(.*?)(?: \(default: (.*)\))?", action.help).groups("")
-            variable = variable_for(flag[2:].replace("-", "_"))
-            meaning = meaning.replace("*", "`*`")
-            row = f"| `{flag}={form}` | {default} | `{variable}` | {meaning} |"
-            sections.setdefault(group.title, []).append(row)
-    return sections
+    actions = [each for group in parser._action_groups[2:] for each in group._group_actions]
+    assert len(actions) == len(dataclasses.fields(Settings))
+    assert all(each.help and each.option_strings[0] in parser.format_help() for each in actions)
 
 
-def test_the_configuration_page_has_every_flag_as_it_is():
-    page = (ROOT / "docs/configuration.md").read_text()
-    listed = re.findall(r"(?m)^\| `--.*", page)
-    expected = [row for rows in flag_rows().values() for row in rows]
-    assert len(expected) == len(dataclasses.fields(Settings))
-    assert listed == expected, "\n".join(["Missing:", *(set(expected) - set(listed))])
+def test_every_flag_that_the_manual_names_exists():
+    fields = {"--" + each.name.replace("_", "-") for each in dataclasses.fields(Settings)}
+    programs = [
+        each
+        for name in ("proxy", "bench", "chaos", "examples")
+        for each in (ROOT / name).rglob("*.py")
+    ]
+    source = "".join(path.read_text() for path in programs)
+    text = "".join((ROOT / page).read_text() for page in PAGES)
+    named = set(re.findall(r"`(--[a-z][a-z0-9-]+)", text))
+    assert len(named) > 50
+    assert not named - fields - set(re.findall(r'"(--[a-z0-9-]+)"', source))
 
 
 def test_the_configuration_page_has_every_config_parameter_that_the_server_reads():

@@ -9,7 +9,6 @@ import requests
 from tests.support.commands import ROOT, crash_id, stubd
 from tests.support.manual import runs_all
 
-PAGE = (ROOT / "docs/debugging.md").read_text()
 # What differs from run to run: ids, pids, times, sizes and addresses.
 VARIES = re.compile(r"\b(0x[0-9a-f]+|[0-9a-f]{8}|\d{3,}|\d+s|\d+ MiB)\b")
 
@@ -50,10 +49,4 @@ def test_the_walk_leads_from_the_failed_request_to_the_line(serve, tmp_path, mon
         for line in essence(shown):
             if line and line != "..." and not line.startswith("(Pdb)"):
                 assert line in lines, f"{shlex.join(words)} did not print {line!r}:\n{output}"
-    assert {"crashes", "replay", "restart", "health"} <= set(ran)
-
-
-def test_the_page_has_every_supervision_parameter():
-    source = (ROOT / "proxy/stubd/config/limits.py").read_text()
-    parameters = re.findall(r'number\("(\w+)"', source)
-    assert parameters and [each for each in parameters if f"| `{each}` |" not in PAGE] == []
+    assert {"crashes", "replay", "restart"} <= set(ran)

@@ -10,13 +10,9 @@ from tests.support.manual import CLAIMED, PAGES, ROOT, block, blocks_of
 # By page and by words of the block: why no test runs it.
 NOT_RUN = {
     ("docs/architecture.md", "PROXY"): "a drawing",
-    ("docs/cli.md", "(Pdb doubler_0_0)"): "output; stub/test_debug.py drives such a prompt",
     ("docs/deployment.md", "docker run"): "it needs a Docker engine",
-    ("docs/observability.md", "OTHER_MODEL"): "a drawing",
     ("docs/performance.md", "make bench"): "a benchmark of many minutes, on a quiet machine",
     ("docs/repository.md", "configs/big.pbtxt"): "a drawing",
-    ("docs/sidecar.md", "make bench"): "a benchmark of many minutes, on a quiet machine",
-    ("docs/writing-models.md", "helpers.py"): "a drawing",
 }
 
 

@@ -40,7 +40,8 @@ def test_the_query_shows_a_models_first_crash(shell, text):
     assert labels == {"model": "crash", "cause": "signal"}
 
 
-@runs(PAGE, buckets="model_metrics", own="MetricFamily")
+@runs("docs/metrics.md", buckets="model_metrics")
+@runs(PAGE, own="MetricFamily")
 def test_a_model_sets_its_buckets_and_has_a_metric_of_its_own(shell, buckets, own):
     with (shell.folder / "models/countdown/config.pbtxt").open("a") as config:
         config.write(buckets)
@@ -72,7 +73,7 @@ def test_a_printed_object_is_logged_as_shown(shell, entry):
     assert json.loads(line) | {"time": shown["time"]} == shown
 
 
-@runs(PAGE, text="grpcurl")
+@runs("docs/protocols.md", text="grpcurl")
 def test_grpcurl_needs_no_proto_files(shell, text):
     shell.env["PATH"] += f"{os.pathsep}{tool('grpcurl').parent}"
     shell.run("stubd serve models")

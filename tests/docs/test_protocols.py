@@ -6,18 +6,20 @@ import requests
 import tritonclient.grpc
 import trustme
 
-from tests.support.manual import runs
+from tests.support.manual import runs, transcript
 
 PAGE = "docs/protocols.md"
 
 
-@runs(PAGE, text="echo/infer")
-def test_the_first_request_is_echoed(shell, text):
+@runs(PAGE, echo="echo/infer", generate="add_sub/generate")
+def test_the_requests_are_answered_as_shown(shell, echo, generate):
     shell.run("stubd serve models")
-    assert json.loads(shell.run(text))["outputs"][0]["data"] == [0.5, 2]
+    assert json.loads(shell.run(echo))["outputs"][0]["data"] == [0.5, 2]
+    for command, shown in transcript(generate):
+        assert shell.run(command).strip() == shown.strip()
 
 
-@runs(PAGE, text="--http-use-ssl")
+@runs("docs/deployment.md", text="--http-use-ssl")
 def test_both_protocols_are_served_over_tls(shell, text):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(root := shell.folder / "ca.pem")
@@ -30,7 +32,7 @@ def test_both_protocols_are_served_over_tls(shell, text):
     assert shell.run("stubd infer echo A=1 --root-cert=ca.pem") == "A INT64 [1] [1]\n"
 
 
-@runs(PAGE, text="--http-restricted-api")
+@runs("docs/deployment.md", text="--http-restricted-api")
 def test_restricted_apis_need_their_key(shell, text):
     shell.run(text)
     path, client = "/v2/repository/index", shell.server.client("grpc")

@@ -1,21 +1,13 @@
-import json
 import sys
 
 from tests.support.manual import ROOT, runs
 
 
-@runs(
-    "README.md", make="make serve", curl="add_sub/infer", model="def predict", infer="area/predict"
-)
-def test_the_first_screen_leads_to_an_answer_and_a_model_of_ones_own(
-    shell, make, curl, model, infer
-):
+@runs("README.md", make="make serve", model="def predict", infer="area/predict")
+def test_the_first_screen_leads_to_a_model_of_ones_own(shell, make, model, infer):
     (shell.folder / ".venv").symlink_to(sys.prefix)
     already_set_up = f"make --file={ROOT}/Makefile --old-file=.venv/.base --just-print --silent"
     shell.run(shell.run(make, {"make": already_set_up}))
-
-    outputs = {each["name"]: each["data"] for each in json.loads(shell.run(curl))["outputs"]}
-    assert outputs == {"OUTPUT0": [2, 3, 4, 5], "OUTPUT1": [0, 1, 2, 3]}
 
     (shell.folder / "models/area").mkdir()
     (shell.folder / "models/area/model.py").write_text(model)
@@ -23,6 +15,7 @@ def test_the_first_screen_leads_to_an_answer_and_a_model_of_ones_own(
     assert shell.run(infer) == "6.0"
 
 
-@runs("README.md", text="/path/to/models")
+@runs("docs/moving-from-triton.md", text="/path/to/models")
 def test_a_repository_is_served_with_tritons_flag(shell, text):
-    assert "add_sub_0" in shell.run(text, {"/path/to": shell.folder})
+    assert "0 errors" in shell.run(text, {"/path/to": shell.folder})
+    assert shell.server.is_ready("add_sub")

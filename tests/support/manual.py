@@ -40,6 +40,11 @@ def block(page, words):
     return found[0]
 
 
+def transcript(text):
+    """Each command of a console block, with the output that is shown under it."""
+    return re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", text)
+
+
 def runs(page, **words):
     """Each keyword is an argument of the test: the text of the one block that has those words."""
     blocks = [block(page, each) for each in words.values()]

@@ -25,7 +25,7 @@ _SETUP_KEYS = {"args", "directory", "repositories", "settings", "version_folder"
 class Batch:
     crash: Record
     setup: dict[str, Any]  # how the model was run
-    requests: list[dict[str, Any]]  # as in docs/debugging.md
+    requests: list[dict[str, Any]]  # as in docs/formats.md
     data: list[bytes | memoryview]  # of every input of every request
 
     def inputs(self) -> list[dict[str, Any]]:

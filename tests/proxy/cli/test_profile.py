@@ -83,7 +83,7 @@ def test_the_line_that_waits_comes_first_and_an_idle_thread_apart(server, tmp_pa
     assert any(each.startswith(f"fetch (slow/1/model.py:{line})") for each in titles)
 
 
-@runs("docs/cli.md", shown="The mean request took")
+@runs("docs/faster-models.md", shown="The mean request took")
 def test_the_report_has_the_parts_that_the_manual_shows(server, shown):
     printed = profile(server, "slow")
     assert "time.sleep(0.05)" in printed

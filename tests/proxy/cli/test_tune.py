@@ -64,7 +64,7 @@ def test_the_search_comes_near_the_best_of_a_grid_in_few_trials(cost_ms, cores, 
     assert best.p99_ms <= p99_ms and best.requests_per_second >= 0.9 * top and trials <= 20
 
 
-@runs("docs/cli.md", shown="Requests/s")
+@runs("docs/faster-models.md", shown="Requests/s")
 def test_tune_ends_with_the_best_lines_and_writes_them_only_if_asked(folder, tmp_path, shown):
     flags = "--max-instances=2", "--seconds=30"
     result = run_stubd("tune", folder, "--max-instances=1", "--seconds=1", "IN=1,2")

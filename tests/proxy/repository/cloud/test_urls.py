@@ -85,7 +85,7 @@ def test_a_faulty_credential_file_is_named(credentials, text):
         locate("s3://a")
 
 
-@runs("docs/deployment.md", text="secret_key")
+@runs("docs/repository.md", text="secret_key")
 def test_the_credential_file_of_the_manual_is_understood(credentials, text):
     credentials.write_text(text)
     assert locate("s3://bucket").options == {"profile": "default"}

@@ -62,6 +62,8 @@ def server(serve_for_module):
     ours = set(re.findall(r"(?m)^\| `([A-Z_]+)` \|", page.partition("\n\n")[0]))
     values = {"EXECUTE_TIMEOUT_SECONDS": 60, "MAX_CONCURRENT_EXECUTES": 1}
     values |= {"FORCE_CPU_ONLY_INPUT_TENSORS": "yes", "ISOLATE_ERRORS": "false"}
+    values |= {"SHARE_WEIGHTS": "false", "BATCH_BY_SIZE": "auto", "THREADS_PER_INSTANCE": 1}
+    values |= {"MIN_INSTANCES": 1, "MAX_INSTANCES": 1, "SCALE_DOWN_SECONDS": 60}
     quiet = "".join(parameter(key, values.get(key, 0)) for key in ours - {"EXECUTION_ENV_PATH"})
     quiet += parameter("memory.enable_memory_arena_shrinkage", "cpu:0")
     torch = 'backend: "pytorch" optimization { graph { level: 1 } }' + signature()

@@ -24,6 +24,7 @@ from stubd.protocols.grpc.messages import (
     unpack_contents,
 )
 from stubd.protocols.grpc.rpc import Bytes, Rpc
+from stubd.protocols.grpc.stream_order import StreamOrder
 from stubd.protocols.grpc.wire import guess_parts, size_without_tensors, varint
 from stubd.protocols.slicing import JobQueue, Steps, while_wanted
 from stubd.protocols.status import shortened
@@ -141,6 +142,7 @@ class _GrpcRequest(ClientRequest):
 class _InferRpc(Rpc):
     requests: set[_GrpcRequest] = field(default_factory=set)
     is_half_closed: bool = False
+    order: StreamOrder | None = None  # of a call that may have several requests
     outbox: JobQueue | None = None  # from the first response that needs one
     log_entry: AccessEntry | None = None  # of its latest request
     refusal_of_streams: ClassVar[str] = (
@@ -166,6 +168,8 @@ class _InferRpc(Rpc):
             is_read = request.read(message)
             self.was_asked = True
             self.requests.add(request)
+            if self.order is not None:
+                self.order.waiting[request] = []
             if not is_read:
                 return request.submit_in_steps(message)
             if request.unread or (size > INLINE_BYTES and request.has_strings_to_count()):
@@ -173,8 +177,10 @@ class _InferRpc(Rpc):
             request.submit(self.metadata.forwarded)
         except Exception as error:
             request.cancel(as_serving_error(error))
-        if request.ended and self.backlog() > request.frontend.settings.stream_buffer_bytes:
-            budget.check_room(0)  # refusals that nobody reads would pile up without end
+        if request.ended:
+            unsent = self.backlog() + (self.order.held_bytes if self.order else 0)
+            if unsent > request.frontend.settings.stream_buffer_bytes:
+                budget.check_room(0)  # refusals that nobody reads would pile up without end
         return None
 
     def send_in_steps(self, steps: Steps[None], size: int) -> None:
@@ -219,13 +225,24 @@ class StreamInfer(_InferRpc):
     __slots__ = ()
     refusal_of_streams = ""
 
+    def begin(self, half_closed: bool) -> None:
+        self.order = StreamOrder(self.connection.frontend.budget)
+        _InferRpc.begin(self, half_closed)
+
     def on_half_close(self) -> None:
         self.is_half_closed = True
         if not self.requests:
             self.finish()
 
+    def on_abandoned(self) -> None:
+        if self.order is not None:
+            self.order.clear()
+        _InferRpc.on_abandoned(self)
+
     def on_response(self, request: _GrpcRequest, response: Response) -> None:
-        error = response.error
+        error, parts = response.error, None
+        if self.is_finished or self.order is None:
+            return None
         if error is not None and self.metadata.errors_end_stream:
             return self.fail(error)
         if error is not None or response.outputs is not None or request.envelope.wants_empty_final:
@@ -235,5 +252,8 @@ class StreamInfer(_InferRpc):
                 # Clients take an empty message for no error.
                 text = shortened(error.message or error.code.name).encode(errors="replace")
                 parts.insert(0, _ERROR_TAG + varint(len(text)) + text)
+        if self.order.waiting:
+            self.order.send(request, parts, response.final, self.send)
+        elif parts is not None:
             self.send(parts)
         return self.finish() if self.is_half_closed and not self.requests else None

@@ -138,11 +138,17 @@ class Request:
 
     def as_record(self, key: int, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """The request as an EXECUTE message has it (stubd_shm/messages.py)."""
-        outputs, parameters, sequence, flags, _, timeout_us = self.envelope[:6]
-        extras = None
-        if parameters or sequence or flags or timeout_us or self.trace:
-            extras = sequence, flags, timeout_us, parameters, self.trace and self.trace.context
-        return key, self.id, tensors, outputs, extras, self.device_outputs
+        asked, extras = self.envelope, None
+        if (
+            asked.parameters
+            or asked.correlation_id
+            or asked.flags
+            or asked.timeout_us
+            or self.trace
+        ):
+            context = self.trace and self.trace.context
+            extras = asked.correlation_id, asked.flags, asked.timeout_us, asked.parameters, context
+        return key, self.id, tensors, asked.outputs, extras, self.device_outputs
 
     def check_can_take(self, model: ModelInfo) -> None:
         """Raises if the model may give several responses, and the request takes only one."""

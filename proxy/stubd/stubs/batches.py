@@ -17,7 +17,7 @@ from stubd.base.errors import ModelError, ServingError
 from stubd.base.faults import as_serving_error
 from stubd.inference.backpressure import BackPressure
 from stubd.inference.parcel import Parcel
-from stubd.inference.request import Request, Response, fail_all
+from stubd.inference.request import Request, Response, Tensor, fail_all
 from stubd.memory.link import Message, places_in
 from stubd.scheduling.dispatcher import Dispatcher
 from stubd.scheduling.quarantine import take_sample
@@ -135,7 +135,14 @@ class Workload(ABC):
                 self.open[request.key] = request
                 record = request.packed
                 if record is None or request.extra_inputs or request.trace or request.keeps_inputs:
-                    record = pack(request.as_record(request.key, self._inputs_of(request, loans)))
+                    inputs = request.inputs
+                    if request.extra_inputs:
+                        inputs = [*inputs, *request.extra_inputs]
+                    for tensor in inputs:
+                        if len(tensor[3]) > INLINE_BYTES or request.may_be_on_device:
+                            inputs = self._lend(request, inputs, loans)
+                            break
+                    record = pack(request.as_record(request.key, inputs))
                 elif request.blocks:
                     for place, block in request.blocks.items():
                         link.lent[place[0]] = block
@@ -166,21 +173,15 @@ class Workload(ABC):
         if self.model.progress.waiters:
             self.model.progress.notify()
 
-    def _inputs_of(self, request: Request, loans: list[tuple[int, ...]]) -> Sequence[Any]:
-        """A request's inputs as a message has them. The places of those lent go to `loans`."""
-        inputs: Sequence[Any] = request.inputs
-        if request.extra_inputs:
-            inputs = [*inputs, *request.extra_inputs]
+    def _lend(
+        self, request: Request, inputs: Sequence[Tensor], loans: list[tuple[int, ...]]
+    ) -> Sequence[Any]:
+        """Returns the inputs as a message has them, and adds each lent place to `loans`."""
         if not request.may_be_on_device:
-            for tensor in inputs:
-                if len(tensor[3]) > INLINE_BYTES:
-                    take_sample(request)
-                    break
-            else:
-                return inputs
-        inputs = self.link.lend(inputs, copies=request.keeps_inputs)
-        loans += places_in(inputs)
-        return inputs
+            take_sample(request)
+        records = self.link.lend(inputs, copies=request.keeps_inputs)
+        loans += places_in(records)
+        return records
 
     def flush(self) -> None:
         if not self._unticketed:
@@ -276,7 +277,8 @@ class Workload(ABC):
         if key in self.express.parcels:
             self.express.unpack()
         batch, _ = self.batches.pop(key)
-        self._note_duration(times[3] - times[0])
+        if (took_ns := times[3] - times[0]) >= _QUICK_NS or self.depth <= _MOST_STAGED:
+            self._note_duration(took_ns)  # otherwise the stub has all the room that it can have
         for request_key in again or isolated:
             if (request := self.open.pop(request_key, None)) and request.ended:
                 self.link.send((messages.FORGET, request_key))
@@ -292,8 +294,7 @@ class Workload(ABC):
     def _note_duration(self, took_ns: int) -> None:
         self.has_worked, before_ns = True, self.batch_ns
         self.batch_ns = took_ns if took_ns > before_ns else (took_ns + 3 * before_ns) >> 2
-        if took_ns >= _QUICK_NS or self.depth <= _MOST_STAGED:
-            self._recount_room()
+        self._recount_room()
 
     def _on_response(self, message: Message) -> None:
         if self.express.parcels:

@@ -29,14 +29,15 @@ from stubd.cli.report import place
 from stubd.cli.screen import Screen, counted, figure, text
 from stubd.cli.stack import live_stubs
 from stubd.crashes.stacks import Frame, Thread, add_source_lines, is_model_code, is_stub_code
+from stubd.status.health import is_executing
 from stubd.status.py_spy import Stack, sample
 from stubd.status.servers import RunningServer, server_with_model
 
 _RATE, _LEAST_RATE, _RATE_OF_ALL = 100, 10, 400  # samples a second: of one stub, and of all
 _MOST_LINES = 10
 _LONGEST_SECONDS = 3600
-# The stub's functions that call `execute`, that run an async one, and that wait for that.
-_CALLS, _RUNS_ASYNC, _AWAITS = "_execute", "_await", "_execute_async"
+_CALLERS = "_execute", "_await"  # the stub's functions that run an `execute`, and an async one
+_GIVEN_NO_WORK = "spare", "passive", "parent"
 
 Row = dict[str, Any]
 
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ServingError(f"cannot write {graph}: there is no folder {graph.parent}")
     server = server_with_model(name, arguments.pid)
     stubs = live_stubs(server, name, arguments.instance)
-    stubs = [each for each in stubs if each["state"] not in ("spare", "passive")] or stubs
+    stubs = [each for each in stubs if each["state"] not in _GIVEN_NO_WORK] or stubs
     if sys.stderr.isatty():
         complain("profile", f"sampling {counted(len(stubs), 'instance')} for {seconds} s")
 
@@ -67,15 +68,24 @@ def run(arguments: argparse.Namespace) -> int:
     rate = min(max(_RATE_OF_ALL // len(pids), _LEAST_RATE), _RATE)
     before, cpu_before, began = _durations(server, name), _cpu_seconds(pids), time.monotonic()
     with ThreadPoolExecutor(len(pids)) as pool:
-        stacks = sum(pool.map(lambda pid: sample(pid, seconds, rate), pids), Counter[Stack]())
+        samples = pool.map(lambda pid: sample(pid, seconds, rate), pids)
+        executing = _seconds_in_execute(_posted(server, name, pids), seconds, rate)
+        stacks = sum(samples, Counter[Stack]())
     cpu = sum(now - cpu_before[pid] for pid, now in _cpu_seconds(pids).items())
+    lines, other_lines = _costs(stacks, folder, rate)
+    server.refresh()
+    # A call that awaits is on no thread's stack, so its time is what the lines leave over.
+    is_async = any(stub.get("is_async") for stub in _posted(server, name, pids))
+    awaiting = executing - sum(row["seconds"] for row in lines) if is_async else 0
     profile = {
         "model": name,
         "instances": len(pids),
         "seconds": seconds,
         "cores_used": round(cpu / (time.monotonic() - began), 2),
         **_request_times(before, _durations(server, name)),
-        **_costs(stacks, folder, rate),
+        "lines": lines,
+        "await_seconds": round(max(awaiting, 0), 2),
+        "other_lines": other_lines,
     }
     if arguments.json:
         print_json(profile)
@@ -92,6 +102,21 @@ def _durations(server: RunningServer, name: str) -> dict[str, list[int]]:
         return dict(durations)
 
 
+def _posted(server: RunningServer, name: str, pids: list[int]) -> list[Row]:
+    stubs = (stub for model in server.models_named(name) for stub in model["instances"])
+    return [stub for stub in stubs if stub["pid"] in pids]
+
+
+def _seconds_in_execute(stubs: list[Row], seconds: int, rate: int) -> float:
+    """Watches the stubs for that long, and adds up the time in which each has a call under way."""
+    counts: list[int] = []
+    end = time.monotonic() + seconds
+    while not counts or time.monotonic() < end:
+        counts.append(sum(is_executing(stub["segment"]) for stub in stubs))
+        time.sleep(1 / rate)
+    return seconds * sum(counts) / len(counts)
+
+
 def _cpu_seconds(pids: list[int]) -> dict[int, float]:
     seconds = {}
     for pid in pids:
@@ -106,13 +131,19 @@ def _request_times(before: dict[str, list[int]], after: dict[str, list[int]]) ->
     def change(index: int, *phases: str) -> int:
         return sum(after[each][index] - before[each][index] for each in phases)
 
-    if not (before and after and (requests := change(0, "success", "fail")) > 0):
-        return {"requests": 0, "request_ms": None}
-    total = change(1, "success", "fail") / requests
-    queue, model = (change(1, phase) / requests for phase in ("queue", "compute_infer"))
+    if not (before and after):
+        return {"requests": 0, "abandoned": 0, "request_ms": None}
+    # Most abandoned requests never ran, so their wait in the queue would pass for the server's.
+    abandoned = max(change(0, "abandoned"), 0)
+    requests, ran = max(change(0, "success", "fail") - abandoned, 0), change(0, "queue")
+    if not requests or ran <= 0:
+        return {"requests": requests, "abandoned": abandoned, "request_ms": None}
+    total = (change(1, "success", "fail") - change(1, "abandoned")) / requests
+    queue, model = (change(1, phase) / ran for phase in ("queue", "compute_infer"))
     parts = {"queue": queue, "model": model, "server": max(total - queue - model, 0)}
     return {
         "requests": requests,
+        "abandoned": abandoned,
         "request_ms": {key: round(ns / 1e6, 4) for key, ns in parts.items()},
     }
 
@@ -128,26 +159,20 @@ def _own_frame(frames: list[Frame], folder: str) -> Frame | None:
     return next(reversed(own or backend), None)
 
 
-def _costs(stacks: Counter[Stack], folder: str, rate: int) -> Row:
-    """Gives each sample to the innermost line of the model's own, in `execute` or outside it."""
+def _costs(stacks: Counter[Stack], folder: str, rate: int) -> tuple[list[Row], list[Row]]:
+    """Gives each sample to the model's innermost line: those in `execute`, and those outside it."""
     callees: dict[bool, defaultdict[Stack, Counter[str]]] = {
-        is_executing: defaultdict(Counter) for is_executing in (True, False)
+        is_inside: defaultdict(Counter) for is_inside in (True, False)
     }
-    awaiting = 0
     for stack, count in stacks.items():
         frames = _frames(stack)
         ours = {each["function"].rpartition(".")[2] for each in frames if is_stub_code(each)}
-        awaiting += count * ((_AWAITS in ours) - (_RUNS_ASYNC in ours))
-        is_executing = not ours.isdisjoint((_CALLS, _RUNS_ASYNC))
+        is_inside = not ours.isdisjoint(_CALLERS)
         if frame := _own_frame(frames, folder):
             depth = max(index for index, each in enumerate(frames) if each is frame)
             inside = frames[-1]["function"] if frame is not frames[-1] else ""
-            callees[is_executing][stack[depth : depth + 1]][inside] += count
-    return {
-        "lines": _rows(callees[True], rate),
-        "await_seconds": max(awaiting, 0) / rate,
-        "other_lines": _rows(callees[False], rate),
-    }
+            callees[is_inside][stack[depth : depth + 1]][inside] += count
+    return _rows(callees[True], rate), _rows(callees[False], rate)
 
 
 def _rows(callees: dict[Stack, Counter[str]], rate: int) -> list[Row]:
@@ -184,6 +209,8 @@ def _show(profile: Row, folder: str) -> None:
         f"{counted(profile['requests'], 'request')}; {counted(instances, 'instance')} used "
         f"{profile['cores_used']:.2f} cores",
     )
+    if abandoned := profile["abandoned"]:
+        screen.line(f"Refused or cancelled, and not counted: {counted(abandoned, 'request')}")
     if parts := profile["request_ms"]:
         total = sum(parts.values())
         screen.heading(f"The mean request took {figure(total)} ms")

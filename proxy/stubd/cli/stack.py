@@ -56,6 +56,8 @@ def live_stubs(server: RunningServer, name: str, only: str | None) -> list[dict[
     ]
     if not stubs:
         reason = f": {models[0]['reason']}" if models and models[0]["reason"] else ""
+        if models and models[0]["state"] == "ready" and not models[0]["instances"]:
+            reason = ": it is an ensemble, so name one of its steps"
         raise ServingError(f"model '{name}' has no running stub{reason}")
     if only is not None and only not in (names := [stub["name"] for stub in stubs]):
         raise ServingError(f"model '{name}' has no instance '{only}'. It has {', '.join(names)}.")

@@ -31,8 +31,9 @@ class Statistics:
         self._last_minute = LastMinute(time.monotonic_ns())
         self._errors = self._executions = self._executed_rows = 0
         self._last_error: tuple[str, float] | tuple[None, None] = None, None  # its text and time
-        self.fail_ns = self.rows = 0
+        self.rows = 0
         self.failures: Counter[str] = Counter()  # by reason
+        self._failure_ns: Counter[str] = Counter()  # likewise
         self.last_ns = 0
         self.queue_ns = 0
         self.cache_hits = self.cache_hit_ns = self.cache_misses = self.cache_miss_ns = 0
@@ -84,8 +85,8 @@ class Statistics:
 
     def record_failure(self, error: ServingError | None, took_ns: int) -> None:
         """`error` is None for a stream that ended well after it had sent an error."""
-        self.failures[_failure_reason(error)] += 1
-        self.fail_ns += took_ns
+        self.failures[reason := _failure_reason(error)] += 1
+        self._failure_ns[reason] += took_ns
         self._errors += 1
         text = error.message if error else "the model sent an error in the middle of a stream"
         self._last_error = text[:_LONGEST_ERROR], time.time()
@@ -148,12 +149,17 @@ class Statistics:
         )
         return {
             "success": (self.successes, self.latencies.total_ns),
-            "fail": (self.failures.total(), self.fail_ns),
+            "fail": (self.failures.total(), self._failure_ns.total()),
             "queue": (computed + self.cache_hits, self.queue_ns),
             **{phase: (computed, ns) for phase, ns in zip(COMPUTE_PHASES, phases, strict=True)},
             "cache_hit": (self.cache_hits, self.cache_hit_ns),
             "cache_miss": (self.cache_misses, self.cache_miss_ns),
         }
+
+    def abandoned(self) -> tuple[int, int]:
+        """The failures that were refused or cancelled, and their total ns."""
+        counts, ns = self.failures, self._failure_ns
+        return counts["REJECTED"] + counts["CANCELED"], ns["REJECTED"] + ns["CANCELED"]
 
     def as_dict(self) -> dict[str, Any]:
         by_rows: dict[int, list[list[int]]] = {}

@@ -24,6 +24,7 @@ class InstanceStatus:
     segment: str | None = None
     requests: int = 0
     stall: str | None = None  # why it is stalled
+    is_async: bool = False  # its `execute`, once that has been called
     batches: int = 0  # that it has been given, and has not finished
     open_requests: int = 0  # running, or streaming after their `execute` has returned
     sequences: int = 0  # counted only while it is stopping

@@ -87,6 +87,7 @@ def _of(stub: Stub) -> dict[str, Any]:
         "segment": stub.segment,
         "requests": stub.requests_taken,
         "stall": stub.watchdog.stall.reason,
+        "is_async": stub.is_async,
         "batches": len(stub.batches),
         "open_requests": sum(not request.ended for request in stub.open.values()),
         "memory_bytes": stub.watchdog.memory_bytes,

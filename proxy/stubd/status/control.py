@@ -12,7 +12,7 @@ import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
 from stubd.base.errors import ServingError
@@ -45,12 +45,11 @@ async def listen(name: str, run: Callable[[str, str], Awaitable[Answer]]) -> asy
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The cancellation at the server's exit would be logged as a fault.
-        with suppress(ConnectionError, asyncio.CancelledError):
+        with closing(writer), suppress(ConnectionError, asyncio.CancelledError):
             if _is_ours(writer.get_extra_info("socket")):
                 reply, parts = await answer(reader)
                 if not writer.is_closing():
                     writer.writelines([json.dumps(reply).encode() + b"\n", *parts])
-        writer.close()
 
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{name}")

@@ -91,6 +91,14 @@ def _instance_health(server: RunningServer, posted: dict[str, Any]) -> dict[str,
     return instance | {"state": state, "state_seconds": since_ns and _seconds_since(since_ns)}
 
 
+def is_executing(segment: str) -> bool:
+    """Whether the stub behind this segment has a call of `execute` under way right now."""
+    with suppress(ValueError):
+        record = _health_record(segment)
+        return record is not None and record.state is StubState.EXECUTING
+    return False
+
+
 def _health_record(segment: str) -> HealthRecord | None:
     try:
         with (segments.SEGMENT_FOLDER / segment).open("rb", buffering=0) as file:

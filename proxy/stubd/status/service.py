@@ -144,11 +144,12 @@ class StatusService:
         )
 
     def _durations(self, name: str) -> dict[str, tuple[int, int]]:
-        """`Statistics.durations`, added up over the model's versions."""
+        """`Statistics.durations` and `abandoned`, added up over the model's versions."""
         models = [model for model in self._repository.models() if model.name == name]
         sums: dict[str, tuple[int, int]] = {}
         for model in models:
-            for phase, (count, total_ns) in model.statistics.durations().items():
+            durations = model.statistics.durations() | {"abandoned": model.statistics.abandoned()}
+            for phase, (count, total_ns) in durations.items():
                 before = sums.get(phase, (0, 0))
                 sums[phase] = before[0] + count, before[1] + total_ns
         return sums

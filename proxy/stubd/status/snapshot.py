@@ -14,7 +14,7 @@ from stubd.repository.repository import Repository
 Row = dict[str, Any]
 _INSTANCE_KEYS = (
     *("name", "state", "pid", "segment", "device", "since_ns", "requests", "last_crash"),
-    *("stall", "batches", "open_requests", "sequences", "gpu_memory_bytes"),
+    *("stall", "is_async", "batches", "open_requests", "sequences", "gpu_memory_bytes"),
 )
 # Triton's states for a model that is not ready. One that was unloaded on purpose is not listed.
 _UPSTREAM_STATES = {"LOADING": "loading", "UNLOADING": "unloading", "UNAVAILABLE": "failed"}

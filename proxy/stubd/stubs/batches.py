@@ -64,6 +64,8 @@ class Workload(ABC):
         "unsent",
     )
 
+    is_async = False  # its `execute`, which the first call shows
+
     def __init__(self, model: StubOwner, link: Link) -> None:
         self.model = model
         self.link = link
@@ -227,7 +229,7 @@ class Workload(ABC):
 
     def allow_overlap(self) -> None:
         """Lets batches run at once, since the model's `execute` has turned out to be async."""
-        limit = self.model.limits.concurrent_executes
+        self.is_async, limit = True, self.model.limits.concurrent_executes
         self.concurrency = sys.maxsize if self.model.decoupled else limit
         self._recount_room()
 

@@ -19,12 +19,13 @@ class StallWatch:
         self._stub = stub
         self._batch: int | None = None  # the key of the oldest one at the last tick
         self._seconds = 0.0  # for which it has made no progress
-        self._messages_seen = 0
+        self._shared_seconds = 0.0  # the last of those, in which the stub had later batches too
+        self._messages_seen = self._requests_ended = 0
         self._is_stalled = False
 
     @property
     def reason(self) -> str | None:
-        """Why the stub is stalled. That lasts until the batch ends, even if its clients give up."""
+        """Why the stub is stalled. That lasts until it makes progress, even if clients give up."""
         if not (self._is_stalled and self._batch in self._stub.batches):
             return None
         usual = self._stub.model.statistics.usual_execute_seconds
@@ -39,12 +40,18 @@ class StallWatch:
         # A stream may be long. It is well while it sends, or waits for its client to read.
         is_active = spoke or stub.back_pressure.held
         is_streaming = stub.seat is not None and stub.model.decoupled and is_active
-        if stub.seat is None or self._batch is None or self._batch != before or is_streaming:
-            self._seconds, self._is_stalled = 0.0, False
+        # An async `execute` may answer other requests while one call is slow.
+        ended = stub.requests_taken - len(stub.open)
+        has_answered, self._requests_ended = ended > self._requests_ended, ended
+        has_progressed = self._batch != before or is_streaming or has_answered
+        if stub.seat is None or self._batch is None or has_progressed:
+            self._seconds, self._shared_seconds, self._is_stalled = 0.0, 0.0, False
             return
         self._seconds += period
-        if not self._is_stalled and 0 < self._limit_seconds() <= self._seconds:
-            self._is_stalled = stub.model.status().queue_depth > 0
+        # The requests behind an async `execute` wait in its stub, and not in the queue.
+        self._shared_seconds += period if len(stub.batches) > 1 else 0
+        if not self._is_stalled and 0 < (limit := self._limit_seconds()) <= self._seconds:
+            self._is_stalled = self._shared_seconds >= limit or stub.model.status().queue_depth > 0
 
     def _limit_seconds(self) -> float:
         model = self._stub.model

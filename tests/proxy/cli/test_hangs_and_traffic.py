@@ -3,6 +3,7 @@
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,6 +33,13 @@ class TritonPythonModel:
                 pass
         return [answer(OUT=[1])]
 """
+DEADLOCKS_ITS_LOOP = """
+async def predict() -> int:
+    if not (SCRATCH / "at-loop").exists():
+        mark("at-loop", os.getpid())
+        threading.Event().wait()
+    return 1
+"""
 NEVER_CLOSES = """
 class TritonPythonModel:
     def execute(self, requests):
@@ -41,6 +49,7 @@ class TritonPythonModel:
 MODELS = {
     "picky": model(PICKY, "max_batch_size: 8\n" + signature()),
     "deadlocks": model(DEADLOCKS, parameter("STALL_SECONDS", 0.5)),
+    "overlaps": model(DEADLOCKS_ITS_LOOP, parameter("STALL_SECONDS", 0.5)),
     "streams": model(NEVER_CLOSES, signature() + "model_transaction_policy { decoupled: true }"),
 }
 
@@ -105,14 +114,29 @@ def test_a_deadlock_is_reported_once_and_lasts_until_a_forced_restart(server):
             assert shown.returncode == 1 and "stubd restart deadlocks --force" in shown.stdout
             (instance,) = health_of(server, "deadlocks")["instances"]
             assert (instance["state"], instance["pid"]) == ("stalled", pid)
-            server.wait_for_log("is stalled")
+            server.wait_for_log(f"(pid {pid}) is stalled")
         finally:
             result = stubd(server, "restart", "deadlocks", "--force")
     assert result.returncode == 0 and behind.result().ok
     assert f"stubd crashes {crash_id(hung.result().text)}" in result.stdout
-    assert server.log.count("is stalled") == 1
+    assert server.log.count(f"(pid {pid}) is stalled") == 1
     assert place in server.log or "not allowed to read the memory" in server.log
     assert not is_stalled() and stubd(server, "health").returncode == 0
+
+
+def test_an_async_model_is_stalled_though_its_requests_wait_in_its_stub(server):
+    with ThreadPoolExecutor() as pool:
+        try:
+            calls = [pool.submit(server.post, "/v2/models/overlaps/predict", {}) for _ in range(2)]
+            server.wait_at_gate("loop")
+            value = partial(scraping.value, server, model="overlaps")
+            wait_until(lambda: value("stubd_requests_in_flight") == 2, "both requests")
+            wait_until(
+                lambda: value("stubd_stub_stalled") and not value("stubd_queue_depth"), "the stall"
+            )
+        finally:
+            stubd(server, "restart", "overlaps", "--force")
+    assert any("--force" in call.result().text for call in calls)
 
 
 def test_a_restart_says_that_it_waits_for_a_stream_and_force_takes_over(server):

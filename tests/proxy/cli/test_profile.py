@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from stubd.cli.profile import _request_times
 from tests.support.commands import ask, line_of, stubd
 from tests.support.manual import runs
-from tests.support.models import model
+from tests.support.models import model, parameter
 
 SLOW = model(
     """
@@ -36,7 +37,8 @@ AWAITS = model(
         async def execute(self, requests):
             await asyncio.sleep(0.05)
             return [answer(OUT=[1])]
-    """
+    """,
+    parameter("MAX_CONCURRENT_EXECUTES", 8) + parameter("SHARE_WEIGHTS", "true"),
 )
 
 
@@ -91,5 +93,23 @@ def test_the_report_has_the_parts_that_the_manual_shows(server, shown):
         assert words in printed and words in shown
 
 
-def test_time_in_await_is_counted(server):
-    assert "in await" in profile(server, "awaits")
+def test_time_in_await_is_counted_when_calls_overlap_and_a_parent_is_no_instance(server):
+    assert ask(server, "", "awaits").ok
+    printed = profile(server, "awaits")
+    assert "in await" in printed and "1 instance used" in printed
+
+
+def test_the_wait_of_abandoned_requests_is_not_blamed_on_the_server():
+    ms = 10**6
+    after = {
+        "success": (10, 510 * ms),
+        "fail": (90, 9000 * ms),
+        "abandoned": (90, 9000 * ms),
+        "queue": (10, 200 * ms),
+        "compute_infer": (10, 300 * ms),
+    }
+    assert _request_times(dict.fromkeys(after, (0, 0)), after) == {
+        "requests": 10,
+        "abandoned": 90,
+        "request_ms": {"queue": 20, "model": 30, "server": 1},
+    }

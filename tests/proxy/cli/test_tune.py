@@ -83,6 +83,14 @@ def test_tune_ends_with_the_best_lines_and_writes_them_only_if_asked(folder, tmp
     assert (folder / "config.pbtxt").read_text() == CONFIG + "\n".join([*found["config"], ""])
 
 
+def test_a_model_whose_calls_overlap_is_given_enough_clients_to_show_it(tmp_path):
+    code = "import asyncio\nasync def predict() -> None: await asyncio.sleep(0.025)"
+    write_models(tmp_path, {"awaits": model(code, parameter("MAX_CONCURRENT_EXECUTES", 3))})
+    flags = "--max-instances=1", "--seconds=0.1", "--json"
+    found = json.loads(run_stubd("tune", tmp_path / "awaits", *flags).stdout)
+    assert [each["clients"] for each in found["measurements"][:2]] == [1, 3]
+
+
 def test_a_limit_that_nothing_meets_exits_1_and_writes_nothing(folder):
     result = run_stubd("tune", folder, "IN=1", "--p99-ms=1", "--seconds=0.1", "--write")
     assert result.returncode == 1 and "no setting has a p99 within 1 ms" in result.stderr

@@ -29,6 +29,8 @@ Sample = Sequence[Tensor]
 _WARM_UP_SHARE = 0.2  # of a measurement's seconds
 _SLOW_MS = 20.0  # beyond this, an instance loses next to nothing between two batches
 _LEAST_ROUNDS = 2  # answers to each client in a measurement
+_MOST_CLIENTS = 1024  # of a model whose calls overlap
+_WORTH_MORE_CLIENTS = 1.25  # times the rate of a quarter of them
 _SILENT_SECONDS = 120.0
 _MEMORY_SHARE = 0.7  # of what is available, that further instances may take
 
@@ -52,6 +54,7 @@ class _Clients:
 
     def __init__(self, submit: Callable[[Request], None], samples: Sequence[Sample]) -> None:
         self.error: ServingError | None = None
+        self.count = 0
         self._submit = submit
         self._samples = itertools.cycle(samples)
         self._loop = asyncio.get_running_loop()
@@ -59,9 +62,10 @@ class _Clients:
         self._latencies_ns: list[int] = []
         self._is_sending = True
 
-    def add(self, count: int) -> None:
-        for _ in range(count):
+    def grow_to(self, count: int) -> None:
+        for _ in range(count - self.count):
             self._send(monotonic_ns())
+        self.count = count
 
     def on_answer(self, call: _Call) -> None:
         now_ns = monotonic_ns()
@@ -118,16 +122,17 @@ class Trials:
     async def measure(
         self, setting: Setting, samples: Sequence[Sample], seconds: float, p99_ms: float
     ) -> list[Measurement]:
-        """Measures with a full batch for each instance, and then with a second one waiting."""
+        """Measures with a full batch for each instance, and then with more clients."""
         gateway, name = self._core.gateway, self._name
         serving = [each for each in self.model.status().instances if each.state == "ready"]
         rows = np.mean([rows_of(sample) for sample in samples])
         enough = max(len(serving), 1) * max(math.ceil(setting.batch_size / rows), 1)
         clients = _Clients(lambda request: gateway.submit(request, name), samples)
-        measurements = []
+        measurements: list[Measurement] = []
+        count = enough
         try:
-            for count in enough, 2 * enough:
-                clients.add(enough)
+            while count > clients.count:
+                clients.grow_to(count)
                 await clients.latencies_ns(seconds * _WARM_UP_SHARE, count)
                 began, cpu_before = monotonic(), _cpu_seconds()
                 took = np.array(await clients.latencies_ns(seconds, _LEAST_ROUNDS * count)) / 1e6
@@ -136,11 +141,25 @@ class Trials:
                 p50, p99 = np.percentile(took, [50, 99], method="higher").tolist()
                 cores = (_cpu_seconds() - cpu_before) / (monotonic() - began)
                 measurements.append(Measurement(setting, count, rate, p50, p99, cores))
-                if p99 > p99_ms or p50 > _SLOW_MS:
-                    break
+                if p99 <= p99_ms:
+                    count = self._clients_after(measurements)
         finally:
             clients.stop()
         return measurements
+
+    def _clients_after(self, measurements: list[Measurement]) -> int:
+        """How many clients to try next. A count that is no higher than the last ends the trial."""
+        model, first, last = self.model, measurements[0], measurements[-1]
+        overlap = max((stub.concurrency for stub in model.stubs), default=1)
+        execute_ms = (model.statistics.usual_execute_seconds or 0) * 1000
+        if model.decoupled and 2 * execute_ms < first.p50_ms:  # it leaves its requests to threads
+            overlap = _MOST_CLIENTS
+        if overlap == 1:
+            return 2 * first.clients if first.p50_ms <= _SLOW_MS else 0
+        rate_before = 0 if last is first else measurements[-2].requests_per_second
+        if last.requests_per_second < rate_before * _WORTH_MORE_CLIENTS:
+            return 0
+        return min(4 * last.clients, overlap * first.clients, _MOST_CLIENTS)
 
     async def close(self) -> None:
         try:

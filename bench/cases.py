@@ -257,6 +257,19 @@ CASES = (
     Case("on demand, first request, less initialize", ColdRequest(), (Under("time", 0.2),)),
     Case("scaling, from 1 instance to 4", ScaleUp(4), (Under("time", 5),), ("stubd",)),
 )
+# The README's chart: one case of each kind, whether stubd gains much or little.
+CHARTED = (
+    "varied, HTTP, concurrency 64",
+    "varied, JSON, concurrency 64",
+    "varied, gRPC, concurrency 64",
+    "varied, HTTP, concurrency 1",
+    "600 KB, gRPC (light client)",
+    "dynamic batching, gRPC, concurrency 16",
+    "ensemble of 3, small, HTTP, concurrency 16",
+    "MiniLM, one sentence, gRPC",
+    "MiniLM, texts of varied length, 64 clients",
+    "start to ready, 1 model",
+)
 
 
 def select(

@@ -87,16 +87,6 @@ class AtLeast:
 Goal = Better | Under | AtLeast
 
 
-@dataclass(frozen=True)
-class Bar:
-    """A case in the chart."""
-
-    name: str
-    ratio: float
-    goal: float | None
-    met: bool | None  # of all its goals, also those on other metrics
-
-
 def goals_met(goals: tuple[Goal, ...], result: Result) -> bool | None:
     """Returns None if there is no goal, or if the run cannot tell."""
     verdicts = [goal.met(result) for goal in goals]

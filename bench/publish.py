@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bench import report, tools
-from bench.cases import CASES
-from bench.figures import AtLeast, Bar, Better, Goal, Result, Under, goals_met
+from bench.cases import CASES, CHARTED
+from bench.figures import Result
 from bench.many_cores import MANY_CORES
 
 BEGIN, END = "<!-- results -->", "<!-- end of results -->"
 CONTEXT = ("date", "machine", "stubd", "peers", "rounds")
-HEADER = ["case", "stubd", "rival", "ratio", "p99", "CPU", "goal", "met"]
+HEADER = ["case", "stubd", "rival", "ratio", "p99", "CPU"]
 LEGEND = (
     "The rival is Triton unless the case names another. Figures are medians of the rounds, in "
     "requests a second where they end in /s. The three ratios are of that figure, of p99 latency "
@@ -26,16 +26,9 @@ LEGEND = (
 @dataclass(frozen=True)
 class Row:
     name: str
-    goals: tuple[Goal, ...]
+    metric: str  # the figure that the row shows
     result: Result
     context: dict[str, str]
-
-    @property
-    def metric(self) -> str:
-        """The name of the figure that the row shows."""
-        if self.result.values("stubd", "throughput") or not self.goals:
-            return "throughput"
-        return self.goals[0].metric
 
 
 def merge(runs: Sequence[dict[str, Any]]) -> list[Row]:
@@ -45,13 +38,10 @@ def merge(runs: Sequence[dict[str, Any]]) -> list[Row]:
 
 
 def _row(case: dict[str, Any], run: dict[str, Any]) -> Row:
-    goals = tuple(map(_goal, case["goals"]))
     result = Result(case["rounds"], case["failure"], case["skipped"])
-    return Row(case["name"], goals, result, {key: run[key] for key in CONTEXT})
-
-
-def _goal(fields: dict[str, Any]) -> Goal:
-    return (Better if "times" in fields else AtLeast if "floor" in fields else Under)(**fields)
+    has_rate = result.values("stubd", "throughput") or not case["goals"]
+    metric = "throughput" if has_rate else case["goals"][0]["metric"]
+    return Row(case["name"], metric, result, {key: run[key] for key in CONTEXT})
 
 
 def markdown(rows: Sequence[Row]) -> str:
@@ -64,13 +54,7 @@ def markdown(rows: Sequence[Row]) -> str:
 def _cells(row: Row) -> list[str]:
     figures = [_figure(row, server) for server in ("stubd", row.result.rival)]
     ratios = [row.result.ratio(metric) for metric in (row.metric, "p99", "cpu")]
-    return [
-        row.name,
-        *figures,
-        *("-" if ratio is None else f"{ratio:.2f}×" for ratio in ratios),
-        report.describe_goals(row.goals),
-        report.verdict(row.goals, row.result),
-    ]
+    return [row.name, *figures, *("-" if ratio is None else f"{ratio:.2f}×" for ratio in ratios)]
 
 
 def _figure(row: Row, server: str) -> str:
@@ -81,6 +65,8 @@ def _figure(row: Row, server: str) -> str:
 def _note(row: Row) -> str:
     """A failure's text is left out: it quotes commands and logs, with this machine's paths."""
     result = row.result
+    if result.failure:
+        return "**FAILED**"
     if result.skipped:
         return f"skipped, because {result.skipped}"
     if note := report.describe_first_process(result):
@@ -101,17 +87,10 @@ def _context(rows: Sequence[Row], key: str) -> str:
     return "; ".join(dict.fromkeys(values))
 
 
-def bars(rows: Sequence[Row]) -> list[Bar]:
-    return [
-        Bar(row.name, ratio, _target(row), goals_met(row.goals, row.result))
-        for row in rows
-        if (ratio := row.result.ratio(row.metric))
-    ]
-
-
-def _target(row: Row) -> float | None:
-    on_metric = (goal for goal in row.goals if goal.metric == row.metric)
-    return next((goal.times for goal in on_metric if isinstance(goal, Better)), None)
+def charted(rows: Sequence[Row]) -> dict[str, float]:
+    """The ratios that the chart shows, by case."""
+    ratios = {row.name: row.result.ratio(row.metric) for row in rows}
+    return {name: ratio for name in CHARTED if (ratio := ratios.get(name))}
 
 
 def with_results(page: str, results: str) -> str:
@@ -135,7 +114,7 @@ def main() -> None:
         if not rows:
             raise ValueError("the results hold no case that the benchmark knows")
         text = with_results(args.page.read_text(), markdown(rows))
-        draw(bars(rows), args.page.with_suffix(".svg"))
+        draw(charted(rows), args.page.with_suffix(".svg"))
         args.page.write_text(text)
     except ModuleNotFoundError as error:
         parser.error(f"{error}: pip install --editable '.[bench]'")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from bench import publish, report
-from bench.cases import CASES
-from bench.figures import Bar, Result
+from bench.cases import CASES, CHARTED
+from bench.figures import Result
 
 SMALL = "small, gRPC, concurrency 16"
 MOSEC = "small, JSON, concurrency 16, against mosec"
@@ -28,12 +28,17 @@ def load(**rates):
 def test_a_later_run_replaces_only_its_own_cases():
     first = run_of({SMALL: load(stubd=200, triton=100), MOSEC: load(stubd=500, mosec=100)})
     rows = publish.merge([first, run_of({SMALL: load(stubd=400, triton=100)})])
-    assert publish.bars(rows) == [Bar(SMALL, 4, 3, True), Bar(MOSEC, 5, 2, True)]
+    assert [(row.name, row.result.ratio(row.metric)) for row in rows] == [(SMALL, 4), (MOSEC, 5)]
 
 
-def test_a_row_shows_both_figures_the_ratios_and_a_missed_goal():
+def test_the_chart_shows_its_own_cases_and_all_of_them_exist():
+    rows = publish.merge([run_of({case.name: load(stubd=300, triton=100) for case in CASES})])
+    assert publish.charted(rows) == dict.fromkeys(CHARTED, 3)
+
+
+def test_a_row_shows_both_figures_and_the_ratios():
     text = publish.markdown(publish.merge([run_of({SMALL: load(stubd=200, triton=100)})]))
-    assert "| 200/s | 100/s | 2.00× | 1.00× | 2.00× | 3×, p99 no worse | **no** |" in text
+    assert "| 200/s | 100/s | 2.00× | 1.00× | 2.00× |\n" in text
     assert "- date: 2026-01-02\n" in text
 
 
@@ -47,11 +52,11 @@ def test_the_floor_is_shown_as_a_multiple_of_triton():
     assert "does 2,500 a second, 2.50 times Triton" in publish.markdown(rows)
 
 
-def test_a_goal_with_a_floor_survives_the_results_file():
+def test_a_share_of_the_best_possible_is_noted():
     result = Result({"stubd": [{"throughput": 15, "share": 0.75}], "triton": [{"throughput": 0}]})
     name = "overload, twice the capacity, timely answers"
     text = publish.markdown(publish.merge([run_of({name: result})]))
-    assert "| 15/s | 0/s | - | - | - | share of the best possible at least 80% | **no** |" in text
+    assert "| 15/s | 0/s | - | - | - |\n" in text
     assert "stubd reaches 75% of the best possible" in text
 
 

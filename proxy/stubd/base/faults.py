@@ -20,5 +20,7 @@ def as_serving_error(error: Exception) -> ServingError:
     if isinstance(error, OSError) and error.errno in _SHORTAGES:
         lacking, reason = _SHORTAGES[error.errno], os.strerror(error.errno)
         return ServingError(f"the server is short of {lacking}: {reason}", Code.OVERLOADED)
+    if isinstance(error, RuntimeError) and error.args == ("can't start new thread",):
+        return ServingError("the server is short of memory or threads", Code.OVERLOADED)
     log.error("internal error while handling a request", exc_info=error)
     return ServingError("internal error; the server's log has the details", Code.INTERNAL)

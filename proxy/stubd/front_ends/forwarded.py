@@ -111,8 +111,8 @@ class _Whole(_Forwarded):
         if self.device_outputs and response.outputs:
             try:
                 response.outputs = list(map(self._written, response.outputs))
-            except ServingError as error:
-                response = Response(None, error, None, response.final)
+            except ServingError as error:  # its traceback would keep the outputs in a cycle
+                response = Response(None, error.with_traceback(None), None, response.final)
         _Forwarded.deliver(self, response)
 
     def _written(self, tensor: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
 """A model that fails in whichever way it is told to, and a client that sees every response."""
 
-import queue
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 import psutil
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
+from tests.support.calls import Calls
 from tests.support.models import model, parameter
 from tests.support.server import is_alive
 from tests.support.waiting import wait_until
@@ -186,25 +185,18 @@ def freeze(pid):
 
 
 class Stream:
-    """One gRPC stream, on which requests reach the server in the order sent."""
+    """Requests that reach the server in the order sent, and end in any order."""
 
     def __init__(self, server):
-        self._channel = grpc.insecure_channel(
-            server.address("grpc"), [("grpc.enable_http_proxy", 0)]
-        )
-        self._outgoing = queue.SimpleQueue()
         self._responses = {}  # by request id
         self._sent = 0
-        service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._call = service.ModelStreamInfer(iter(self._outgoing.get, None))
-        self._reading = in_background(self._read)
+        self._calls = Calls(server, self._keep)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._outgoing.put(None)
-        self._channel.close()
+        self._calls.close()
 
     def send(self, name, script="ok"):
         """Gives the request's id."""
@@ -214,7 +206,7 @@ class Stream:
         tensor = request.inputs.add(name="IN", datatype="BYTES", shape=[1, 1])
         tensor.contents.bytes_contents.append(script.encode())
         self._responses[request.id] = []
-        self._outgoing.put(request)
+        self._calls.send(request)
         return request.id
 
     def wait_until_accepted(self):
@@ -232,8 +224,7 @@ class Stream:
 
     def finish(self):
         """Reads to the end, and checks that each request had one ending and nothing after it."""
-        self._outgoing.put(None)
-        self._reading.result(30)
+        self._calls.wait_until_ended()
         for request, responses in self._responses.items():
             assert responses and self._endings(request) == responses[-1:], request
 
@@ -244,6 +235,5 @@ class Stream:
             if each.infer_response.parameters["triton_final_response"].bool_param
         ]
 
-    def _read(self):
-        for response in self._call:
-            self._responses[response.infer_response.id].append(response)
+    def _keep(self, response):
+        self._responses[response.infer_response.id].append(response)

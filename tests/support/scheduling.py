@@ -5,13 +5,21 @@ import sys
 from concurrent.futures import Future
 
 from google.protobuf import text_format
+from tritonclient.grpc import InferResult
+from tritonclient.grpc._utils import _get_inference_request
+from tritonclient.utils import InferenceServerException
 
 from stubd.base.schemas import config_pb
 from stubd.config.defaults import fill_defaults
 from stubd.inference.envelope import Envelope
 from stubd.inference.request import Request
+from tests.support.calls import Calls
 from tests.support.models import model, signature
 from tests.support.server import tensors
+
+_NO_OPTIONS = {"model_version": "", "request_id": "", "sequence_id": 0, "priority": 0}
+_NO_OPTIONS |= {"sequence_start": False, "sequence_end": False}
+_NO_OPTIONS |= dict.fromkeys(["outputs", "timeout", "parameters"])
 
 
 def config_of(text):
@@ -71,16 +79,26 @@ def send(client, name, options=None, **arrays):
     return future
 
 
+def _result_of(response):
+    if response.error_message:
+        return InferenceServerException(response.error_message)
+    return InferResult(response.infer_response)
+
+
 class Stream:
-    """A gRPC stream, on which requests reach the server in the order of their sending."""
+    """Requests that reach the server in the order of their sending, and results as they end."""
 
     def __init__(self, server):
-        self._client = server.client("grpc")
         self._results = queue.Queue()
-        self._client.start_stream(lambda result, error: self._results.put(error or result))
+        self._calls = Calls(server, lambda response: self._results.put(_result_of(response)))
 
     def send(self, name, options=None, **arrays):
-        self._client.async_stream_infer(name, tensors("grpc", **arrays), **options or {})
+        fields = _NO_OPTIONS | (options or {})
+        wants_final = fields.pop("enable_empty_final_response", False)
+        request = _get_inference_request(name, tensors("grpc", **arrays), **fields)
+        if wants_final:
+            request.parameters["triton_enable_empty_final_response"].bool_param = True
+        self._calls.send(request)
 
     def next(self):
         """The next result, or error."""
@@ -92,7 +110,7 @@ class Stream:
         return [each.as_numpy(name).tolist() for each in results]
 
     def cancel(self):
-        self._client.stop_stream(cancel_requests=True)
+        self._calls.close()
 
     def sync(self):
         """Returns once the server has read all that was sent. No other result may come first."""

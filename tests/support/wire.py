@@ -171,7 +171,7 @@ class RawGrpc:
     """Each `send` is at least one DATA frame of its own."""
 
     def __init__(self, server):
-        self._socket = connect(server, "grpc")
+        self.socket = connect(server, "grpc")
         self._h2 = ngh2.Connection(ngh2.Role.CLIENT)
         self._h2.initiate_connection()
         self._events = []
@@ -182,7 +182,7 @@ class RawGrpc:
         return self
 
     def __exit__(self, *_):
-        self._socket.close()
+        self.socket.close()
 
     def open(self, method="ModelInfer", *fields):
         headers = {":method": "POST", ":scheme": "http", ":authority": "test"}
@@ -212,16 +212,20 @@ class RawGrpc:
                     return Outcome(int(headers[b"grpc-status"]), message, _messages(body))
             self._receive()
 
-    def _receive(self):
-        data = self._socket.recv(1 << 20)
-        assert data, "the server closed the connection"
+    def events_in(self, data):
         self._h2.receive_data(data)
-        self._events += self._h2.events()
+        events = self._h2.events()
         self._flush()
+        return events
+
+    def _receive(self):
+        data = self.socket.recv(1 << 20)
+        assert data, "the server closed the connection"
+        self._events += self.events_in(data)
 
     def _flush(self):
         while data := self._h2.data_to_send():
-            self._socket.sendall(data)
+            self.socket.sendall(data)
 
 
 def _messages(body):

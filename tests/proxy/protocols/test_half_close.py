@@ -30,7 +30,7 @@ class TritonPythonModel:
 
 
 @pytest.fixture(scope="module")
-def unix_path(tmp_path_factory):
+def unix_path(tmp_path_factory, front_ends):
     return tmp_path_factory.mktemp("half") / "s"
 
 

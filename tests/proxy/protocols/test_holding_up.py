@@ -25,12 +25,16 @@ def call(name, value):
     tensor = pb_utils.Tensor("IN", value)
     return pb_utils.InferenceRequest(model_name=name, inputs=[tensor], requested_output_names=[])
 
+async def succeeds(request):
+    if failed := (await request.async_exec()).has_error():
+        mark("refused")
+    return not failed
+
 class TritonPythonModel:
     async def execute(self, requests):
         count, size = given(requests[0])
-        calls = [call("step", np.full(size, -1)).async_exec() for _ in range(count)]
-        responses = await asyncio.gather(*calls)
-        return [answer(OUT=[sum(not each.has_error() for each in responses)])]
+        calls = [succeeds(call("step", np.full(size, -1))) for _ in range(count)]
+        return [answer(OUT=[sum(await asyncio.gather(*calls))])]
 """
 
 
@@ -54,7 +58,8 @@ def test_waiting_calls_count_against_the_bytes_in_flight(serve):
     server = serve({"gathers": model(GATHERS), "step": adding(1)}, f"--max-bytes-in-flight={room}")
     result = send(server.client("grpc"), "gathers", IN=[20, MIB // 8])
     server.wait_at_gate("step")
-    wait_until(lambda: bytes_in_flight(server, room) > 3 * MIB, "the calls to be counted", 10)
+    wait_until(lambda: server.marks("refused"), "a call that finds no room")
+    assert bytes_in_flight(server, room) > 3 * MIB
     server.open_gate("step")
     assert 3 <= result.result(30)["OUT"] < 20
     wait_until(lambda: bytes_in_flight(server, room) == 0, "all bytes to be given back")

@@ -106,11 +106,16 @@ def test_events_of_any_size_keep_their_order(server):
 
 
 def converters_of(server):
+    request = posted("models/mirror/generate", json.dumps({"IN": [1] * 600_000}).encode())
+
     def have_started():
-        assert server.post("/v2/models/mirror/generate", {"IN": [1] * 600_000}).ok
+        client = kept_open.enter_context(raw_http(server))  # so the next goes to another front end
+        client.send(request)
+        assert client.reply().status == 200
         return len(server.converters()) == len(server.socket_owners())
 
-    wait_until(have_started, "each process that has sockets to start its converter")
+    with ExitStack() as kept_open:
+        wait_until(have_started, "each process that has sockets to start its converter")
     return server.converters()
 
 

@@ -54,7 +54,7 @@ def test_json_beyond_256_mib_is_refused_unparsed(server, path):
 
 
 def test_json_that_would_outgrow_the_memory_fails_only_its_request(server):
-    body = b'{"inputs":[' + b"{}," * (20 << 20) + b"{}]}"
+    body = b'{"inputs":[' + b"{}," * (34 << 20) + b"{}]}"
     reply = server.post("/v2/models/mirror/infer", data=body)
     assert reply.status_code == 503, reply.text
     assert "memory" in reply.text

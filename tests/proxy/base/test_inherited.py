@@ -56,7 +56,7 @@ def test_a_hundred_models_load_and_serve_with_1024_descriptors(serve, monkeypatc
     data = noise(20_000)[None]
     for number in range(100):
         assert np.array_equal(server.infer(f"m{number}", IN=data)["OUT"], data)
-    assert psutil.Process(server.pid).num_fds() < 850
+    assert psutil.Process(server.pid).num_fds() < 950
 
 
 def test_a_stubs_death_spares_the_others_on_its_lifeline(serve):

@@ -22,7 +22,7 @@ _MAX_ELEMENTS = (1 << 63) // 8 - 1  # NumPy refuses more, even in an empty array
 _MAX_UNDECLARED_INPUTS = _MAX_UNDECLARED_NAME = 256
 _MOST_FIELDS = 512  # of a form and a query string
 _USUAL_FORM_BYTES, _DESCRIPTION_BYTES = 1 << 10, 64
-_DESCRIPTION = itemgetter(0, 1, 2)
+_NAME, _DESCRIPTION = itemgetter(0), itemgetter(0, 1, 2)
 
 Shape = tuple[int, ...]
 Description = tuple[str, str, Shape]  # a tensor without its data
@@ -57,9 +57,12 @@ class TensorSpec:
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:
-    return len(shape) == len(pattern) and all(
-        wanted in (-1, size) for size, wanted in zip(shape, pattern, strict=True)
-    )
+    if len(shape) != len(pattern):
+        return False
+    for index, wanted in enumerate(pattern):  # `all` would take three times as long
+        if wanted != -1 and wanted != shape[index]:
+            return False
+    return True
 
 
 def _converted(shape: Shape, old: Shape, new: Shape) -> Shape:
@@ -72,12 +75,12 @@ def element_count(name: str, shape: Sequence[int], model_name: str) -> int:
     """Counts a shape's elements, and refuses a shape that no array can have."""
     if len(shape) > MAX_RANK:
         problem = f"has {len(shape)} dimensions; the most is {MAX_RANK}"
-    elif any(size < 0 for size in shape):
+    elif shape and min(shape) < 0:
         problem = f"has shape {shape_text(shape)}; a size cannot be negative"
-    elif math.prod(size for size in shape if size) > _MAX_ELEMENTS:
+    elif ((count := math.prod(shape)) or math.prod(filter(None, shape))) > _MAX_ELEMENTS:
         problem = f"has shape {shape_text(shape)}, which exceeds the maximum element count"
     else:
-        return math.prod(shape)
+        return count
     raise ServingError(f"input '{name}' for model '{model_name}' {problem}")
 
 
@@ -110,10 +113,12 @@ class Signature:
         self._contradicted: set[str] = set()
         # All but the data follows from names, datatypes and shapes, which seldom change.
         self._plans = Memo[Hashable, _Plan]()
+        self._accepted_names = Memo[Hashable, None]()  # these change even less
         self.output_shapes = Memo[Description, Shape]()  # as declared
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_plans": Memo(), "output_shapes": Memo()}  # for a front end
+        """A front end's copy starts with empty caches."""
+        return {key: Memo() if type(each) is Memo else each for key, each in vars(self).items()}
 
     @property
     def reshapes_inputs(self) -> bool:
@@ -123,7 +128,9 @@ class Signature:
         """Refuses a request that does not fit; else counts its rows and applies `reshape`."""
         form, inputs = request.form or form_of(request), request.inputs
         if (plan := self._plans.get(form)) is None:
-            plan = self._plans.remember(form, self._make_plan(request), _weight_of_form(request))
+            plan = self._make_plan(request)
+            if self._plans.admits():
+                self._plans.remember(form, plan, _weight_of_form(request))
         request.rows, sizes, shapes, request.batch_shape = plan
         for name, _, _, data in inputs:
             if len(data) != sizes[name]:
@@ -141,31 +148,37 @@ class Signature:
         declared, known = [], self.output_shapes
         for name, datatype, made, data in outputs:
             if (shape := known.get(description := (name, datatype, made))) is None:
-                shape = known.remember(description, self._declared_shape(*description))
+                shape = self._declared_shape(name, datatype, made)
+                if known.admits():
+                    known.remember(description, shape)
             declared.append((name, datatype, shape, data))
         return declared
 
     def _make_plan(self, request: Request) -> _Plan:
-        for name in request.envelope.outputs or ():
+        inputs, outputs = request.inputs, request.envelope.outputs or ()
+        if (names := (outputs, *map(_NAME, inputs))) not in self._accepted_names:
+            self._check_names(list(map(_NAME, inputs)), outputs)
+            self._accepted_names.remember(names, None, _weight_of_form(request))
+        sizes, shapes, in_common, is_reshaped = {}, [], [], False
+        for name, _, shape, _ in inputs:
+            sizes[name] = element_count(name, shape, self._model)
+        rows = self._count_plain_rows(inputs) if self.interface else self._count_rows(inputs)
+        for name, datatype, shape, _ in inputs:
+            shapes.append(seen := self._check_input(name, datatype, shape))
+            is_reshaped = is_reshaped or seen != shape
+            width = BY_NAME[datatype].size
+            sizes[name] = sizes[name] * width if width else -1
+            if not self.interface:  # whose functions take lists, so any requests can share a batch
+                in_common.append((name, datatype, shape[1:]))
+        return rows, sizes, shapes if is_reshaped else None, frozenset(in_common)
+
+    def _check_names(self, names: list[str], outputs: Sequence[str]) -> None:
+        for name in outputs:
             if name not in self.outputs and not self.is_open and name not in self._hidden_outputs:
                 raise ServingError(
                     f"unexpected inference output '{name}' for model '{self._model}'. "
                     f"Its outputs are {_names_text(list(self.outputs))}."
                 )
-        inputs = [tensor[:3] for tensor in request.inputs]
-        self._check_names([name for name, _, _ in inputs], request.envelope.outputs or ())
-        counts = {name: element_count(name, shape, self._model) for name, _, shape in inputs}
-        rows = self._count_plain_rows(inputs) if self.interface else self._count_rows(inputs)
-        shapes = [self._check_input(*each) for each in inputs]
-        widths = {name: BY_NAME[datatype].size for name, datatype, _ in inputs}
-        sizes = {name: counts[name] * width if width else -1 for name, width in widths.items()}
-        reshaped = shapes != [shape for _, _, shape in inputs]
-        batch_shape = frozenset((name, datatype, shape[1:]) for name, datatype, shape in inputs)
-        if self.interface:  # its functions take lists, so any requests can share a batch
-            batch_shape = frozenset()
-        return rows, sizes, shapes if reshaped else None, batch_shape
-
-    def _check_names(self, names: list[str], outputs: Sequence[str]) -> None:
         given: set[str] = set()
         for name in names:
             if name in given:
@@ -210,19 +223,19 @@ class Signature:
                 f"Got input(s) {_names_text(names[:100])}, but {advice}"
             )
 
-    def _count_plain_rows(self, inputs: Sequence[Description]) -> int:
+    def _count_plain_rows(self, inputs: Sequence[Tensor]) -> int:
         """There may be more than `max_rows`, since the stub splits them."""
-        firsts = [shape[0] for name, _, shape in inputs if shape and name in self.inputs]
+        firsts = [shape[0] for name, _, shape, _ in inputs if shape and name in self.inputs]
         rows = max([1, *firsts]) if self.max_rows else 1
         if rows > MOST_ROWS:
             raise ServingError(f"a request for '{self._model}' may have at most {MOST_ROWS} rows")
         return rows
 
-    def _count_rows(self, inputs: Sequence[Description]) -> int:
+    def _count_rows(self, inputs: Sequence[Tensor]) -> int:
         if not self.max_rows or not inputs:
             return 1
-        first, _, first_shape = inputs[0]
-        for name, _, shape in inputs:
+        first, _, first_shape, _ = inputs[0]
+        for name, _, shape, _ in inputs:
             if not shape:
                 raise ServingError(
                     f"input '{name}' has no shape but model requires batch dimension for "

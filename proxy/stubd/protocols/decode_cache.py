@@ -48,6 +48,6 @@ class DecodeCache(Memo[bytes, Decoded | None]):
         """True from the second time that a key is seen: storing it costs half a decoding."""
         if request.places is not None:
             return False  # regions come and go
-        if not (was_seen := key in self):
+        if not (was_seen := key in self) and self.admits():
             self.remember(key, None)
         return was_seen

@@ -6,7 +6,6 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate, pairwise, starmap
 from time import monotonic_ns
 from typing import Any
@@ -34,7 +33,7 @@ from stubd.protocols.http.json_data import (
     parse_request,
     refuse_outputs,
 )
-from stubd.protocols.http.large_json import GAP, Gaps, Render, TooHeavy, in_steps, light_json
+from stubd.protocols.http.large_json import Gaps, Render, TooHeavy, in_steps, light_json
 from stubd.protocols.parameters import Fields, read_parameters
 from stubd.protocols.slicing import Steps
 from stubd_shm.datatypes import BY_NAME
@@ -43,7 +42,6 @@ from stubd_shm.messages import INLINE_BYTES
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _LEADING_ID = re.compile(rb'\{"id": ?"([ !#-\[\]-~]*)",')  # with nothing to unescape
 _BINARY_ANSWER = Envelope(binary_by_default=True)
-_AS_JSON, _IN_REGION = -1, -2  # in place of the size of an output's binary data
 
 
 class HttpRequest(ClientRequest):
@@ -244,45 +242,24 @@ class Inference(HttpRequest):
         model = self.model
         choices, by_default = self.envelope.binary, self.envelope.binary_by_default
         assert model is not None
-        described, binary, arrays = [], [], []
+        entries, binary = [], []
         for tensor in outputs:
             name, datatype, shape, data = tensor
+            entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
+            entries.append(entry)
             if self.places and name in self.places:
-                size = _IN_REGION
-            elif choices.get(name, by_default) if choices else by_default:
-                size = len(data)
+                continue
+            if choices.get(name, by_default) if choices else by_default:
+                entry["parameters"] = {"binary_data_size": len(data)}
                 binary.append(data)
             else:
-                size = _AS_JSON
-                arrays.append(render(tensor))
-            described.append((name, datatype, shape, size))
-        model_json, outputs_json, gaps = _layout(model.name, model.version_text, *described)
-        parts = [b'{"id":', orjson.dumps(self.id), b","] if self.id else [b"{"]
-        parts.append(model_json)
+                entry["data"] = orjson.Fragment(render(tensor))
+        answer: dict[str, Any] = {"id": self.id} if self.id else {}
+        answer["model_name"], answer["model_version"] = model.name, model.version_text
         if response.parameters:
-            parts += b'"parameters":', parameters_json(response.parameters), b","
-        parts.append(outputs_json)
-        for index, array in enumerate(arrays) if arrays else ():
-            parts += array, gaps[index]
-        return b"".join(parts), binary
-
-
-@lru_cache(1024)
-def _layout(
-    model_name: str, version: str, *outputs: tuple[str, str, tuple[int, ...], int]
-) -> tuple[bytes, bytes, list[bytes]]:
-    """An answer's JSON that seldom changes: of the model, and before and after each array."""
-    entries = []
-    for name, datatype, shape, size in outputs:
-        entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
-        if size == _AS_JSON:
-            entry["data"] = orjson.Fragment(GAP)
-        elif size != _IN_REGION:
-            entry["parameters"] = {"binary_data_size": size}
-        entries.append(entry)
-    model_json = orjson.dumps({"model_name": model_name, "model_version": version})
-    first, *rest = orjson.dumps({"outputs": entries})[1:].split(GAP)
-    return model_json[1:-1] + b",", first, rest
+            answer["parameters"] = orjson.Fragment(parameters_json(response.parameters))
+        answer["outputs"] = entries
+        return orjson.dumps(answer), binary
 
 
 def _raw_input(model: ModelInfo, body: Body) -> Tensor:

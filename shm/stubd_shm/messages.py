@@ -114,10 +114,11 @@ CANCEL_CALL = 32  # call key
 CONSUMED = 33  # call key, bytes of its stream that the model has read
 BLOCKED = 34  # call key, key of the batch that waits for it or None, whether all batches wait
 READINESS = 35  # what the model's is_ready gave
-# In place of a DONE whose requests all succeeded, with small outputs. Batch key, its times, and a
-# packed RESULTS message, which the proxy passes on to a front end.
+# In place of a DONE whose requests all succeeded, if the stub has kept no large input and each
+# output is small or lies in an input. Batch key, its times, and a packed RESULTS message, which
+# the proxy passes on to a front end.
 PASSED = 36
-RESULTS = 37  # responses
+RESULTS = 37  # responses, addresses of the large inputs that no output lies in
 
 # Datagrams on the side socket, which works while the rings are not being read.
 ASK_READINESS = b"ready?"  # to the stub

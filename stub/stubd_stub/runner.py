@@ -67,7 +67,7 @@ class Runner:
         self._link = link = connection.link
         self._health = link.channel.health
         self._tickets = link.channel.descriptors.tickets
-        self._express = ExpressAnswers(link)
+        self._express = ExpressAnswers(link, connection.transfer)
         self._work: deque[Message] = deque()
         self._overlap = self._known_async = False
         self._next_trim_ns = self._idle_ticks = 0
@@ -186,6 +186,8 @@ class Runner:
         if len(records) > 1:
             self._link.spinner.rest()
         current_batch.set(key)
+        if is_express:
+            self._express.begin(records)
         try:
             returned = self._model.execute(batch.unpack(records))
             if type(returned) is CoroutineType:
@@ -198,6 +200,7 @@ class Runner:
         self._conclude(batch, is_express)
 
     def _execute_async(self, batch: Batch, coroutine: Coroutine[Any, Any, object]) -> None:
+        self._express.leave()
         if not self._known_async:
             self._known_async = True
             self._connection.tell("execute_is_async")

@@ -28,6 +28,8 @@ class Transfer(Mover[Block]):
         self.heap = heap
         self.allocator = Allocator(heap, zone)
         self.device = DeviceTransfer(link, ask, self.allocator)
+        # An express batch's inputs. Releasing one only removes it from here: see express.py.
+        self.watched: set[int] = set()
         self._link = link
 
     def receive(self, records: tuple[Any, ...]) -> list[Tensor]:
@@ -81,6 +83,14 @@ class Transfer(Mover[Block]):
     def send_part(self, block: Block, start: int, end: int) -> object:
         return self._send_copy(block.data[start:end])
 
+    def stop_watching(self, address: int) -> bool:
+        """Whether the block was being watched. Of several threads, only one hears that it was."""
+        try:
+            self.watched.remove(address)
+        except KeyError:
+            return False
+        return True
+
     def live_blocks(self) -> list[Block]:
         with self.tracking:
             return list(self._blocks.values())
@@ -110,7 +120,8 @@ class Transfer(Mover[Block]):
             return aligned
 
     def _release(self, address: int) -> None:
-        self._link.post((messages.RELEASE, address))
+        if not self.stop_watching(address):
+            self._link.post((messages.RELEASE, address))
 
     def _send_copy(self, memory: Array | memoryview) -> tuple[int, int, int, int] | bytes:
         try:

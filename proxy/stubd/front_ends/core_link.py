@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgpack
 
 from stubd.front_ends.messages import QUESTION_BYTES, Launch
 from stubd.front_ends.peer import Peer
+from stubd.inference.request import Tensor
 from stubd.memory.tensor_memory import TensorMemory
 from stubd_shm.channel import Channel, Descriptors, close_all
 from stubd_shm.heap import Block
@@ -33,6 +35,21 @@ class CoreLink(Peer):
         block = data.obj if type(data) is memoryview else None
         is_borrowed = isinstance(block, Block) and block.release is self._give_back
         return Peer.lend_data(self, data, copies or is_borrowed)
+
+    def take_moved(self, records: Sequence[Any], moved: dict[int, memoryview]) -> list[Tensor]:
+        """Reads a stub's outputs, which may lie in blocks lent from here, and ends those loans.
+
+        `moved` has the blocks that earlier outputs of the same message lay in, by address.
+        """
+        tensors = []
+        for name, datatype, shape, data in records:
+            if type(data) is tuple:
+                address, _, offset, length = data
+                if address not in moved:
+                    moved[address] = self.lent.pop(address)
+                data = moved[address][offset : offset + length]
+            tensors.append((name, datatype, shape, data))
+        return tensors
 
     def ask_now(self, method: str, *arguments: object) -> tuple[Any, list[int]]:
         """Calls a method of the core, and blocks. Returns its value, and descriptors to close.

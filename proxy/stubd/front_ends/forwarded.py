@@ -17,6 +17,7 @@ from stubd.inference.gateway import CoreGateway, ModelInfo
 from stubd.inference.parcel import Parcel, ParcelHolder
 from stubd.inference.request import Request, Response, Tensor
 from stubd.memory.link import Message
+from stubd.memory.tensor_memory import Zone
 from stubd.protocols.regions.cuda import CudaRegion
 from stubd.protocols.regions.registry import Place, Regions
 from stubd_shm.messages import INLINE_BYTES
@@ -124,7 +125,7 @@ class _Whole(_Forwarded):
 
 
 class _Parcel(Parcel):
-    __slots__ = ("_deadlines", "_envelope", "_inherited", "_origin", "_route")
+    __slots__ = ("_deadlines", "_envelope", "_inherited", "_large", "_origin", "_route")
 
     def __init__(
         self,
@@ -135,12 +136,13 @@ class _Parcel(Parcel):
         records: Sequence[bytes],
         deadlines: Sequence[int],
         inherited: Sequence[tuple[Any, ...]],
+        large: Sequence[tuple[Sequence[tuple[int, int]], int] | None],
     ) -> None:
         self._origin, self._route, self._envelope = origin, route, envelope
         self.revision, self.rows = route.revision, route.rows
         self.keeps_order = not route.refusal_of_streams
         self.keys, self.records = keys, records
-        self._deadlines, self._inherited = deadlines, inherited
+        self._deadlines, self._inherited, self._large = deadlines, inherited, large
 
     def request(self, index: int) -> _Packed:
         request, inherited = _Packed(), self._inherited[index]
@@ -152,6 +154,13 @@ class _Parcel(Parcel):
         request.checked_revision = request.known_revision = self.revision
         request.key, request.origin, request.stream = self.keys[index], self._origin, None
         self._origin.open[request.key] = request
+        if (large := self._large[index]) is not None:
+            places, request.sample = large
+            try:
+                blocks = self._origin.peer.borrow_all(places)
+                request.blocks = dict(zip(places, blocks, strict=True))
+            except ServingError as error:
+                request.fail(error)
         return request
 
     def note_holder(self, holder: ParcelHolder, requests: int) -> None:
@@ -167,8 +176,9 @@ class _Parcel(Parcel):
 class Forwarding:
     """Submits a front end's requests to the gateway, and sends their responses back."""
 
-    def __init__(self, peer: Peer, gateway: CoreGateway, regions: Regions) -> None:
+    def __init__(self, peer: Peer, zone: Zone, gateway: CoreGateway, regions: Regions) -> None:
         self.peer = peer
+        self._zone = zone
         self.open: dict[int, _Forwarded] = {}
         self.held: dict[ParcelHolder, int] = {}  # how many more requests each has, in parcels
         self._gateway = gateway
@@ -226,18 +236,14 @@ class Forwarding:
     def _on_packed(self, message: Message) -> None:
         _, number, keys, records, deadlines, inherited, large = message
         route, envelope = self._routes[number]
-        parcel = _Parcel(self, route, envelope, keys, records, deadlines, inherited)
+        parcel = _Parcel(self, route, envelope, keys, records, deadlines, inherited, large)
         name, version, submit = route.name, route.version, self._gateway.submit
-        first = 0 if any(large) else self._gateway.submit_parcel(parcel, name, version)
+        # Once a stub is reading a block, it would be too late to find that it cannot be mapped.
+        places = [place for each in large if each for place in each[0]] if any(large) else ()
+        is_mapped = not places or self._zone.map_up_to(max(places)[0])
+        first = self._gateway.submit_parcel(parcel, name, version) if is_mapped else 0
         for index in range(first, len(keys)):
-            request = parcel.request(index)
-            if large[index] is not None:
-                places, request.sample = large[index]
-                try:
-                    request.blocks = dict(zip(places, self.peer.borrow_all(places), strict=True))
-                except ServingError as error:
-                    request.fail(error)
-            submit(request, name, version)
+            submit(parcel.request(index), name, version)
 
     def _on_submit(self, message: Message) -> None:
         request = _Whole()

@@ -79,7 +79,7 @@ class FrontEndProcess:
             self._process = self._launch(first_key, on_failure)
             on_failure.pop_all()
         self.pid = self._process.pid
-        self.forwarding = Forwarding(self.peer, shared.gateway, shared.regions)
+        self.forwarding = Forwarding(self.peer, self._zone, shared.gateway, shared.regions)
         LentEnsembles(self.peer, row, shared.gateway)
         self.peer.methods |= {
             "control": shared.gateway.control,
@@ -207,8 +207,8 @@ class FrontEndProcess:
         self.exit_status = status
         self.peer.close()
         self._shared.tallies.clear(self.row)
+        self.forwarding.unpack_parcels()  # first, or the inputs that stubs are reading would go
         self._zone.retire()
-        self.forwarding.unpack_parcels()
         self._cancel(list(self.forwarding.open.values()))
         self._on_change(self)
 

@@ -231,7 +231,13 @@ class RemoteGateway:
     # Responses.
 
     def _on_results(self, message: Message) -> None:
-        for key, outputs, _, parameters, _ in message[1]:
+        _, responses, released = message
+        if released:
+            self._core.take_back(zip(released))
+        moved: dict[int, memoryview] = {}
+        for key, outputs, _, parameters, _ in responses:
+            if self._core.lent or moved:
+                outputs = self._core.take_moved(outputs, moved)
             if (request := self._open.pop(key, None)) and (model := request.model):
                 self._succeed(request, model.signature.as_declared(outputs), parameters)
 

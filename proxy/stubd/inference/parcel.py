@@ -1,4 +1,4 @@
-"""Many small requests that a front end has packed, which a quick model can take all at once."""
+"""Many requests that a front end has packed, which a quick model can take all at once."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from stubd.memory.gpu_memory import GpuMemory
 from stubd_shm.allocator import Allocator
-from stubd_shm.heap import ZONE_BYTES, Heap
+from stubd_shm.heap import FIRST_ARENA_BYTES, ZONE_BYTES, Heap
 
 _TRIM_SECONDS = 2.0
 
@@ -74,6 +74,17 @@ class Zone:
         self._memory = memory
         self._tell_free: Callable[[int], None] | None = tell_free
         self._sizes: dict[int, int] = {}  # by address
+        self._unmapped = number * ZONE_BYTES + FIRST_ARENA_BYTES  # see `map_up_to`
+
+    def map_up_to(self, address: int) -> bool:
+        """Sees to it that `adopt` needs no new mapping up to an address. False if that fails."""
+        try:
+            while self._unmapped <= address:
+                self._memory.heap.block(self._unmapped, 1, None)
+                self._unmapped += self._unmapped % ZONE_BYTES
+        except (MemoryError, OSError):
+            return False
+        return True
 
     def adopt(self, address: int, size: int) -> memoryview:
         if address // ZONE_BYTES != self.number or address in self._sizes:

@@ -146,9 +146,7 @@ class Workload(ABC):
                             break
                     record = pack(request.as_record(request.key, inputs))
                 elif request.blocks:
-                    for place, block in request.blocks.items():
-                        link.lent[place[0]] = block
-                        loans.append(place)
+                    loans += link.lend_in_place(request.blocks)
                 records.append(record)
             self.unsent.append(
                 messages.batch_header(messages.EXECUTE, len(records)) + b"".join(records)

@@ -1,9 +1,12 @@
 """The express lane: how a stub runs the requests of a `Parcel`, with no object for each.
 
 The stub packs each batch's responses for the front end, and the core passes those bytes on. That
-covers a batch in which every request succeeds with small outputs. Before anything else is handled,
-such as an error, a call to another model, a cancellation, a recall or the stub's death, `unpack`
-makes ordinary requests and batches of all that the lane holds. The usual code then takes over.
+covers a batch in which every request succeeds, with outputs that are small or lie in its inputs.
+Large inputs stay the front end's: the core neither maps nor lends them.
+
+Before anything else is handled, such as an error, a call to another model, a cancellation, a recall
+or a death, `unpack` makes ordinary requests, batches and loans of all that the lane holds. The
+usual code then takes over.
 """
 
 from __future__ import annotations
@@ -34,6 +37,7 @@ class ExpressLane(ParcelHolder):
         self.parcels: dict[int, Parcel] = {}  # by the key of each batch that is in the lane
         self.passed: list[tuple[Parcel, Times, bytes]] = []  # since the last `settle`
         stub.link.handlers[messages.PASSED] = self._on_passed
+        stub.link.handlers[messages.RELEASE] = self._on_release
 
     def start(self, parcel: Parcel, start: int, end: int) -> int:
         """Sends some of a parcel's requests with the stub's next `flush`. Returns the batches."""
@@ -70,11 +74,13 @@ class ExpressLane(ParcelHolder):
         for key, parcel in parcels.items():
             first = parcel.keys.index(key)
             batch = [parcel.request(index) for index in range(first, first + parcel.batch_size)]
+            loans: list[tuple[int, ...]] = []
             for request in batch:
                 request.model, request.served_by, request.holder = model.info, model, stub
                 request.received_ns = parcel.received_ns
                 stub.open[request.key] = request
-            stub.batches[key] = batch, ()
+                loans += stub.link.lend_in_place(request.blocks)
+            stub.batches[key] = batch, loans
             parcel.note_holder(self, -len(batch))
 
     def _on_passed(self, message: Message) -> None:
@@ -83,5 +89,12 @@ class ExpressLane(ParcelHolder):
             del self._stub.batches[key]
             self.passed.append((parcel, times, results))
         else:
-            _, responses = msgpack.unpackb(results, use_list=False)
+            _, responses, released = msgpack.unpackb(results, use_list=False)
+            self._stub.link.take_back(zip(released))
             self._stub.link.handlers[messages.DONE]((messages.DONE, key, responses, (), times, ()))
+
+    def _on_release(self, message: Message) -> None:
+        lent = self._stub.link.lent
+        if message[1] not in lent:
+            self.unpack()
+        del lent[message[1]]

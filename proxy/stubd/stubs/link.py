@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stubd.base.errors import ServingError
@@ -33,6 +33,12 @@ class Link(BaseLink):
         if isinstance(data, DeviceData):
             return self.lend_device(self._gpu.copy(data, data.device) if copies else data)
         return BaseLink.lend_data(self, data, copies)
+
+    def lend_in_place(self, blocks: Mapping[tuple[int, int], memoryview]) -> list[tuple[int, int]]:
+        """Lends the blocks that a front end has named in a packed request. Returns their places."""
+        for (address, _), block in blocks.items():
+            self.lent[address] = block
+        return list(blocks)
 
     def lend_device(self, data: DeviceData) -> tuple[int, int, int, str, bytes]:
         arena = data.allocation

@@ -3,12 +3,12 @@
 import os
 import select
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support.commands import stubd, stubd_json
+from tests.support.commands import stubd
+from tests.support.front_ends import front_ends, heap_bytes, kill_and_await_successor, owner_of
 from tests.support.models import model, signature
 from tests.support.server import is_alive, suspended
 from tests.support.waiting import wait_until
@@ -40,37 +40,6 @@ MODELS = {"gated": GATED | {"config.pbtxt": TWO}, "keeps": model(KEEPING, signat
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     return serve_for_module(MODELS, "--front-ends=2", f"--max-bytes-in-flight={ROOM}")
-
-
-def owner_of(server, client):
-    def find():
-        for process in server.front_ends():
-            if any(each.raddr == client.socket.getsockname() for each in process.net_connections()):
-                return process
-        return None
-
-    return wait_until(find, "a front end to take the connection")
-
-
-def front_ends(server):
-    return stubd_json(server, "health")["servers"][0]["front_ends"]
-
-
-def kill_and_await_successor(server, process):
-    process.kill()
-
-    def is_replaced():
-        rows = front_ends(server)
-        return all(each["state"] == "ready" and each["pid"] != process.pid for each in rows)
-
-    wait_until(is_replaced, "another front end")
-
-
-def heap_bytes(server):
-    for path in Path(f"/proc/{server.pid}/fd").iterdir():
-        if path.exists() and "stubd-tensors" in os.readlink(path):
-            return path.stat().st_blocks * 512
-    pytest.fail("the server has no heap")
 
 
 def test_its_requests_are_cancelled_and_the_others_go_on(server):

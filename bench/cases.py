@@ -100,6 +100,7 @@ HALF_MORE = Better("p50", 1 / 1.5)
 BLS_BY_WIRE = "sidecar, 4 BLS calls of 16 MB, the wire"
 
 FRONT_ENDS_SMALL = "2 front ends, varied, HTTP, against none"
+FRONT_ENDS_FEW = "2 front ends, varied, concurrency 4, against none"
 WITH_ONE_PROCESS = ("stubd", "one_process")
 
 CASES = (
@@ -223,6 +224,14 @@ CASES = (
         (Under("relative_first_cpu", 2),),
         WITH_ONE_PROCESS,
         relative_to=FRONT_ENDS_SMALL,
+    ),
+    Case(FRONT_ENDS_FEW, Load(VARIED, VARIED_BINARY, 4, two_front_ends), (), WITH_ONE_PROCESS),
+    Case(
+        "2 front ends, 600 KB, concurrency 4, against none",
+        Load(MEDIUM, WRK_BINARY, 4, two_front_ends),
+        (Under("relative_first_cpu", 2),),
+        WITH_ONE_PROCESS,
+        relative_to=FRONT_ENDS_FEW,
     ),
     Case(
         "2 front ends, ensemble of 3, against none",

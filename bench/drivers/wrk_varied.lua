@@ -2,7 +2,12 @@
 -- The file has each request's length on a line, and then the request.
 dofile((debug.getinfo(1, "S").source:gsub("^@", ""):gsub("wrk_varied", "wrk")))  -- for `done`
 
-local requests, last = {}, 0
+local requests, last, threads = {}, 0, 0
+
+function setup(thread)
+  thread:set("number", threads)
+  threads = threads + 1
+end
 
 function init(args)
   local file = assert(io.open(args[1], "rb"))
@@ -10,6 +15,8 @@ function init(args)
     requests[#requests + 1] = file:read(tonumber(length))
   end
   file:close()
+  -- Threads start far apart, or the server would get each request from all of them at once.
+  last = math.floor(#requests * (number * 0.382 % 1))
 end
 
 function request()

@@ -9,15 +9,18 @@ from contextlib import suppress
 from functools import cache, partial
 
 from stubd.base.errors import shutting_down
+from stubd.base.tasks import spawn
 from stubd.protocols.connection import ClientConnection
 from stubd.protocols.frontend import Frontend
 from stubd.protocols.grpc.connection import GrpcConnection
 from stubd.protocols.http import routes
 from stubd.protocols.http.connection import HttpConnection
 from stubd.protocols.http.reading import Router
+from stubd.protocols.sockets import waiting_clients
 from stubd.protocols.tls import TlsLayer, tls_context
 
 BACKLOG = 4096
+_MORE_ACCEPTS_A_TURN = 12  # few, since each holds a descriptor before any limit is checked
 _SECONDS_TO_FLUSH = 1.0
 
 
@@ -42,8 +45,14 @@ class Connections:
     async def accept_from(self, listener: socket.socket, port: str) -> Callable[[], None]:
         is_unix = listener.family == socket.AF_UNIX
         create = self._loop.create_unix_server if is_unix else self._loop.create_server
-        server = await create(partial(self._connect, port), sock=listener, backlog=BACKLOG)
-        return server.close
+
+        def on_accepted() -> asyncio.BaseProtocol:
+            # libuv accepts one client a turn, and a busy server has few turns.
+            for client in waiting_clients(listener, _MORE_ACCEPTS_A_TURN):
+                spawn(self.serve(client, port, self._takes_inference))
+            return self._connect(port)
+
+        return (await create(on_accepted, sock=listener, backlog=BACKLOG)).close
 
     async def serve(
         self, client: socket.socket, port: str, takes_inference: bool | None = None

@@ -72,7 +72,7 @@ async def _serve(settings: Settings) -> int:
             return 1
         for name in sorted({*settings.debug} - {each.name for each in runtime.repository.entries}):
             log.warning(f"--debug names '{name}', but there is no such model yet")
-        await unless(told_to_stop, collect_rarely())
+        await unless(told_to_stop, collect_rarely(lambda: runtime.supervisor.dead_stubs))
         return 0
     finally:
         await runtime.stop()

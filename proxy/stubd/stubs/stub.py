@@ -290,6 +290,7 @@ class Stub(Workload):
         self.stage = Stage.DEAD
         self.model.stubs.discard(self)
         self.model.supervisor.stubs.discard(self)
+        self.model.supervisor.dead_stubs += 1
         self._review()
         self._on_readiness((messages.READINESS, False))
         self.watchdog.stop()

@@ -47,6 +47,7 @@ class Supervisor:
         self.cores = usable_cores()
         self.physical_cores: int = psutil.cpu_count(logical=False) or self.cores
         self.stubs: set[Stub] = set()  # every live one
+        self.dead_stubs = 0  # how many have exited
         self.environments = Environments(settings)
         self.forkers = Forkers(
             settings.preload, keeps_templates=settings.model_control_mode == "on-demand"

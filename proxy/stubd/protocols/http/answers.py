@@ -1,5 +1,6 @@
 """The bytes of an HTTP answer's head, and of an error."""
 
+from functools import lru_cache
 from http import HTTPStatus
 
 import orjson
@@ -14,6 +15,7 @@ _STATUS_LINES = {
 }
 
 
+@lru_cache(1024)
 def answer_head(
     status: int, fields: bytes, size: int | None, date: bytes, connection: bytes
 ) -> bytes:

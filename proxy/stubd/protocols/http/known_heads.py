@@ -24,6 +24,7 @@ _MOST_FIELDS = 32
 _PATTERNS_A_LINE, _PATTERN_WEIGHT = 8, 16  # the weight leaves room for 64 request lines
 # Making a pattern takes as long as parsing 20 heads. Where patterns do not help, few are made.
 _COST_OF_PATTERN, _MOST_CREDIT = 200, 4000  # in heads parsed
+_MATCHES_TO_REMEMBER_ONE = 31  # so a head that does repeat soon needs no pattern
 _READ_BY_PARSER = b"connection", b"proxy-connection", b"transfer-encoding", b"upgrade"
 # The headers that are read, and yet differ from request to request.
 _NUMBERS = {
@@ -126,6 +127,7 @@ class KnownHeads:
         self._patterns = Memo[bytes, deque[_Pattern]]()  # by request line, newest first
         self._seen_once = Memo[int, None]()  # the hashes of outlines
         self._credit = _MOST_CREDIT
+        self._matches = 0
 
     def alike(self, text: bytes, forward_pattern: str) -> Head | None:
         for pattern in self._patterns.get(text[: text.find(b"\r")], ()):
@@ -143,6 +145,9 @@ class KnownHeads:
                     head.timeout_ns = int(found["timeout"]) * ENVOY[1]
                 if head.forwarded:
                     head.forwarded = forwarded(_fields_in(text), forward_pattern)
+                self._matches += 1
+                if not self._matches % _MATCHES_TO_REMEMBER_ONE:
+                    self.equal.remember(text, head)
                 return head
         return None
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from bench.drivers import Driver
+from bench.drivers import Driver, Run
 from bench.errors import CaseFailed
 from bench.figures import Sample
 from bench.http_client import HttpClient
@@ -68,8 +68,8 @@ class Load:
 
     def warmed_up(self, server: Server, seconds: float) -> Measure:
         with server.blamed():
-            self.driver.run(server, self.workload, self.concurrency, WARM_UP_SECONDS)
-            self._settled_counts(server)
+            run = self.driver.run(server, self.workload, self.concurrency, WARM_UP_SECONDS)
+            self._settled_counts(server, run)
         return in_turn(server, lambda: self._measure(server, seconds))
 
     def duration(self, server_name: str, rounds: int, seconds: float) -> float:
@@ -84,7 +84,7 @@ class Load:
         run = self.driver.run(server, self.workload, self.concurrency, seconds)
         first_cpu = process_cpu_seconds(first) - first_cpu_before
         client_cpu = own_cpu_seconds() - client_cpu_before
-        succeeded, failed = self._settled_counts(server)
+        succeeded, failed = self._settled_counts(server, run)
         cpu = server.cpu_seconds() - cpu_before
         succeeded, failed = succeeded - succeeded_before, failed - failed_before
         if failed > run.abandoned:
@@ -98,12 +98,15 @@ class Load:
             "requests": succeeded,
         }
 
-    def _settled_counts(self, server: Server) -> tuple[int, int]:
-        """A request may be counted a moment after it was answered."""
+    def _settled_counts(self, server: Server, run: Run) -> tuple[int, int]:
+        """The server's counts, once the requests that the client abandoned have ended too.
+
+        A Triton that is frozen in the middle of a request may stall in its next turn.
+        """
         previous = None
         while (counts := server.request_counts(self.workload.model)) != previous:
             previous = counts
-            time.sleep(0.03)
+            time.sleep(0.03 + run.p50)
         return counts
 
 

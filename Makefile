@@ -19,7 +19,7 @@ check: lint .venv/.check bytecode
 test: .venv/.test bytecode
 	$(PYTEST)
 
-# The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE, each would compile stubd anew.
+# Under PYTHONDONTWRITEBYTECODE, every server that a test or the benchmark starts would compile stubd anew.
 bytecode: | $(BIN)/python
 	$(BIN)/python -m compileall -q proxy shm stub
 
@@ -36,7 +36,7 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench bytecode
 	$(BIN)/python -m bench $(ARGS)
 
 bench-gpu: .venv/.test .venv/.$(GPU)

@@ -78,7 +78,7 @@ def main() -> int:
     args = parse_arguments()
     if args.list:
         for case in args.cases:
-            print(f"{case.name:47}{report.describe_goals(case.goals)}")
+            print(f"{case.name:49} {report.describe_goals(case.goals)}")
     say(f"{len(args.cases)} cases: {estimate(args.cases, args)}, once the peers are installed")
     if args.list:
         return 0

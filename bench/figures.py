@@ -1,6 +1,7 @@
 """From the rounds' samples to medians, ratios and verdicts. No I/O."""
 
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median
 
 # Metric name to value, in seconds, bytes, cores or requests a second.
@@ -30,8 +31,9 @@ class Result:
         """How many times better stubd is. Pairing each round's two turns cancels drift."""
         ours, theirs = self.values("stubd", metric), self.values(self.rival, metric)
         above, below = (ours, theirs) if metric == "throughput" else (theirs, ours)
-        ratios = [a / b for a, b in zip(above, below, strict=False) if b]
-        return median(ratios) if ratios else None
+        # A round that divides by zero still counts: without it, the median would be too low.
+        ratios = [a / b if b else inf for a, b in zip(above, below, strict=False)]
+        return median(ratios) if ratios and median(ratios) < inf else None
 
     def overhead(self, server: str) -> float | None:
         """What the server adds to the p50 of a direct call, in seconds."""

@@ -23,6 +23,11 @@ def test_a_cost_of_zero_gives_no_ratio():
     assert result_of("idle_cpu", stubd=[0], triton=[0.02]).ratio("idle_cpu") is None
 
 
+def test_rounds_in_which_the_rival_gives_no_answer_count_towards_the_ratio():
+    assert result_of("throughput", stubd=[20] * 3, triton=[2, 0, 0]).ratio("throughput") is None
+    assert result_of("throughput", stubd=[20] * 3, triton=[2, 4, 0]).ratio("throughput") == 10
+
+
 def test_one_missed_goal_fails_the_verdict():
     result = result_of("time", stubd=[1], triton=[2])
     assert goals_met((Better("time", 2),), result) is True

@@ -170,6 +170,7 @@ CASES = (
         faster(2, Under("relative", 10)),
         relative_to="output of 3 MB of numbers, HTTP",
     ),
+    # 3 ms of Python a request. These two check that polling takes no core from a busy model.
     Case("CPU-bound, an instance a core", Load(BUSY_CORES, WRK_BINARY, 2 * CORES), faster(1)),
     Case(
         "CPU-bound, beside 500 small requests a second",

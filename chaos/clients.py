@@ -153,8 +153,8 @@ class StreamClient(GrpcClient):
 
     def ask_many(self, question: Question, count: int) -> Iterator[str]:
         """On one stream, without waiting. Gives each response's error, or an empty string."""
-        for each in self._service.ModelStreamInfer(repeat(_message(question), count)):
-            yield each.error_message
+        responses = self._service.ModelStreamInfer(repeat(_message(question), count))
+        return (each.error_message for each in responses)
 
     def _start(self, question: Question) -> grpc.Future:
         return self._service.ModelStreamInfer(iter([_message(question)]))

@@ -93,9 +93,8 @@ def queued(count: int) -> Figures:
         metered(server) as figures,
     ):
         (server.models / "hold").touch()
-        # One runs, and one is too many.
-        errors = stream.ask_many(Question("echo", "held", _SMALL.data), count + 2)
-        assert "--max-queued-requests" in next(errors)
+        errors = stream.ask_many(Question("echo", "held", _SMALL.data), count + 1)  # one runs
+        server.wait_until_queued(count)
         began = time.monotonic()
         status, _ = client.call("POST", _INFER, b'{"inputs": []}')
         figures["refusal"] = f"{status} in {(time.monotonic() - began) * 1000:.0f} ms"

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.request import urlopen
 
 import psutil
 
@@ -20,6 +21,7 @@ from chaos.repository import write_repository
 from stubd_shm.launch import STUB_TITLE
 
 _SECONDS_TO_START_OR_STOP = 90
+_SECONDS_TO_QUEUE = 60
 _FRONT_END = "stubd.front_ends.main"
 _HEAP = "/memfd:stubd-tensors"
 
@@ -78,6 +80,19 @@ class Server:
             each.laddr.port in ports and each.status == "ESTABLISHED" and each.pid not in pids
             for each in psutil.net_connections("tcp")
         )
+
+    def wait_until_queued(self, count: int) -> None:
+        """For a server with one model."""
+        url = f"http://127.0.0.1:{self._port('metrics')}/metrics"
+        pattern = re.compile(rb"^nv_inference_pending_request_count\S* %d(\.0)?$" % count, re.M)
+        deadline = time.monotonic() + _SECONDS_TO_QUEUE
+        while True:
+            with urlopen(url) as metrics:
+                if pattern.search(metrics.read()):
+                    return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{count} requests were not queued in {_SECONDS_TO_QUEUE} s")
+            time.sleep(0.1)
 
     def count_in_log(self, pattern: str) -> int:
         with self.log.open(errors="replace") as lines:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from chaos import checks
+from chaos import checks, scale
 from chaos.checks import ALLOWED_GROWTH, Tally, growth_rows
 from chaos.load import Outcome
 from chaos.repository import MODEL_SOURCE
@@ -136,3 +136,7 @@ def test_growth_past_its_allowance_is_a_breach(field):
     after = ALLOWED_GROWTH._replace(**{field: getattr(ALLOWED_GROWTH, field) + 1})
     found = [row.is_breach for row in growth_rows(before, after)]
     assert found == [each == field for each in Usage._fields]
+
+
+def test_the_measurement_of_a_full_queue_ends_with_its_refusal():
+    assert scale.queued(50)["refusal"].startswith("503 in ")

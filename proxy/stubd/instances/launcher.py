@@ -113,7 +113,7 @@ async def _fork(model: StubModel, name: str, code: PinnedCode, parent: Stub | No
     except (OSError, MemoryError) as error:
         raise ServingError(
             f"cannot start a stub: {str(error) or 'out of memory'}. Each needs 260 KiB of /dev/shm "
-            "and eight file descriptors.",
+            "and nine file descriptors.",
             Code.OVERLOADED,
         ) from None
 
